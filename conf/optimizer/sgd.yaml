@@ -1,0 +1,5 @@
+# For convolutional networks, or to save the memory of Adam's moments.
+_target_: torch.optim.SGD
+lr: 0.01
+momentum: 0.0
+weight_decay: 0.0

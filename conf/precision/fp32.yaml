@@ -1,0 +1,2 @@
+# When mixed precision is suspected of a problem.
+_target_: framework.optim.FP32

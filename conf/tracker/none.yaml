@@ -1,0 +1,2 @@
+# When metrics.jsonl is enough.
+{}

@@ -1,0 +1,2 @@
+# To watch curves locally, with no account.
+tensorboard: {_target_: framework.trackers.TensorBoard}

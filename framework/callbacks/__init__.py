@@ -1,0 +1,1 @@
+"""Optional behaviour, a file each."""

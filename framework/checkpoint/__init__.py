@@ -1,0 +1,1 @@
+"""Run state on disk, and weights in and out."""

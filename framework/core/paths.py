@@ -1,0 +1,7 @@
+"""Where the built-in configs and experiments are: inside an installed package, or beside it in a checkout."""
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent.parent
+_ROOT = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent
+CONF, SHIPPED = _ROOT / "conf", _ROOT / "experiments"

@@ -1,0 +1,67 @@
+"""Randomness as a function of position.
+
+The global generators are seeded afresh for each step and each example. So no random state needs
+saving, and nothing that happens between steps can disturb training.
+"""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+_LOW = 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class Generator:
+    seed: Callable[[int], Any]
+    get: Callable[[], Any]  # a value that can be compared and stored
+    put: Callable[[Any], Any]
+
+
+def _numpy_state() -> tuple[Any, ...]:
+    kind, key, *rest = np.random.get_state()
+    return (kind, np.asarray(key).tobytes(), *rest)
+
+
+GENERATORS = (
+    Generator(
+        torch.default_generator.manual_seed,
+        lambda: torch.get_rng_state().numpy().tobytes(),
+        lambda state: torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+    ),
+    Generator(
+        # numpy and torch share an algorithm, and would draw the same bits from the same seed.
+        lambda seed: np.random.seed((seed >> 32) & _LOW),
+        _numpy_state,
+        lambda state: np.random.set_state((state[0], np.frombuffer(state[1], np.uint32), *state[2:])),
+    ),
+    Generator(random.seed, random.getstate, random.setstate),
+)
+
+
+def derive(*parts: object) -> int:
+    """A 63-bit seed that depends on every part."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def reseed(seed: int, generators: Iterable[Generator] = GENERATORS) -> None:
+    for generator in generators:
+        generator.seed(seed)
+
+
+def reseed_for_model(seed: int, device: torch.device) -> None:
+    reseed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def seed_as_scripts_do(seed: int) -> None:
+    """A model built after this has the weights that it has in a script that calls `torch.manual_seed`."""
+    torch.manual_seed(seed)
+    np.random.seed(seed & _LOW)
+    random.seed(seed)

@@ -1,0 +1,1 @@
+"""The device, the other ranks, and signals that concern all of them."""

@@ -1,0 +1,146 @@
+"""This rank's device, and the collectives that keep ranks in step."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from framework.core.errors import ConfigError, PeerError, RunError, require
+
+T = TypeVar("T")
+
+# Up to this many bytes in all, sending a copy to every rank beats a ring: it takes one round of messages.
+_DIRECT_BYTES = 2**20
+_FIRST_ROUND = 2048
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    require(name.partition(":")[0] in ("cpu", "cuda"), f"device cannot be {name!r}. Choose auto, cpu or cuda.")
+    device = torch.device(name)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    index = (device.index or 0) + int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise ConfigError(f"device={name} needs GPU {index}, but {torch.cuda.device_count()} are visible.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def connect(device: torch.device, timeout: float) -> bool:
+    """Form the process group that the environment describes. True if this call formed it."""
+    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return False
+    limit = timedelta(seconds=timeout)
+    store, rank, size = next(dist.rendezvous("env://", timeout=max(limit, timedelta(minutes=5))))
+    # After a restart the agent's store still holds the addresses of the dead ranks.
+    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+    return True
+
+
+class World:
+    """Tensors on the device travel over the default group, and Python values over gloo."""
+
+    def __init__(self, device: torch.device, timeout: float = 600):
+        self.device, self.timeout = device, timedelta(seconds=timeout)
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.size = dist.get_world_size() if dist.is_initialized() else 1
+        self.leader = self.rank == 0
+        self._host: Any = dist.new_group(backend="gloo", timeout=self.timeout) if self.size > 1 else None
+
+    def twin(self) -> "World":
+        """The same ranks on a group of their own, for another thread."""
+        return World(self.device, self.timeout.total_seconds())
+
+    def start_gather(self, value: T) -> Callable[[], list[T]]:
+        """Begin sending `value` to all ranks. The function returned waits, and lists every rank's value."""
+        if self.size == 1:
+            return lambda: [value]
+        payload = pickle.dumps(value)
+        message = len(payload).to_bytes(8) + payload
+        first = self._exchange(message[:_FIRST_ROUND], _FIRST_ROUND)
+
+        def finish() -> list[T]:
+            parts = first()
+            excess = max(int.from_bytes(part[:8]) for part in parts) + 8 - _FIRST_ROUND
+            if excess > 0:
+                parts = [a + b for a, b in zip(parts, self._exchange(message[_FIRST_ROUND:], excess)())]
+            return [pickle.loads(part[8:]) for part in parts]
+
+        return finish
+
+    def _exchange(self, message: bytes, length: int) -> Callable[[], list[bytes]]:
+        sent = torch.from_numpy(np.tile(np.frombuffer(message.ljust(length), np.uint8), (self.size, 1)))
+        received = torch.empty_like(sent)
+        work = dist.all_to_all_single(received, sent, group=self._host, async_op=True)
+
+        def finish() -> list[bytes]:
+            work.wait()
+            return [row.tobytes() for row in received.numpy()]
+
+        return finish
+
+    def gather(self, value: T) -> list[T]:
+        return self.start_gather(value)()
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value on the leader, and nothing elsewhere. For large values."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.leader else []
+        dist.gather_object(value, values or None, dst=0, group=self._host)
+        return values
+
+    def each(self, action: Callable[[], T]) -> list[T]:
+        """Do something on every rank, and list the results. If it fails on one rank, it fails on all."""
+        try:
+            value = action()
+        except Exception as error:
+            self.gather((None, error if isinstance(error, RunError) else PeerError(f"Rank {self.rank} failed.")))
+            raise
+        results: list[tuple[Any, Any]] = self.gather((value, None))
+        for _, failure in results:
+            if failure:
+                raise failure
+        return [value for value, _ in results]
+
+    def lead(self, action: Callable[[], T]) -> T:
+        """Do something on the leader alone, and share its result or failure."""
+        first: Any = self.each(lambda: action() if self.leader else None)[0]
+        return first
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add a tensor up over all ranks, in place. Every rank gets the same bits."""
+        if self.size == 1:
+            return tensor
+        if tensor.is_cpu and tensor.nbytes * self.size <= _DIRECT_BYTES:
+            sent = tensor.expand(self.size, *tensor.shape).contiguous()
+            received = torch.empty_like(sent)
+            dist.all_to_all_single(received, sent, group=self._host)
+            return torch.sum(received, 0, out=tensor)
+        dist.all_reduce(tensor)
+        return tensor
+
+    def max(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor
+
+
+@contextmanager
+def joined(device_name: str, timeout: float) -> Iterator[World]:
+    device = choose_device(device_name)
+    formed = connect(device, timeout)
+    yield World(device, timeout)
+    if formed:  # not after a failure: tearing down would wait for ranks that never come
+        dist.destroy_process_group()

@@ -1,0 +1,80 @@
+"""Which weights go into a run, and which come out."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from framework.checkpoint import manifest
+from framework.checkpoint.keys import map_keys
+from framework.checkpoint.reader import Checkpoint
+from framework.checkpoint.store import newest_intact, open_checkpoint, path_of
+from framework.checkpoint.weights import ModelState, export, locate, read_weights
+from framework.core.catalog import as_list
+from framework.core.errors import DamagedFileError, require
+from framework.core.files import new_directory
+from framework.distributed.world import World
+from framework.engine.run import Run
+
+log = logging.getLogger(__name__)
+
+
+def choose(directory: Path, use: str, world: World) -> tuple[Checkpoint, str]:
+    """A run's best or last checkpoint, and words that say which it is."""
+    last = newest_intact(directory / "checkpoints", world)
+    require(last, f"{directory} has no checkpoint yet.")
+    assert last is not None
+    best = last.shared()["best"] if use == "best" else None
+    if best is None:
+        return last, f"the last checkpoint (step {last.step:,})"
+    step = int(best["step"])
+    try:
+        chosen = last if step == last.step else open_checkpoint(path_of(directory / "checkpoints", step), world)
+    except DamagedFileError as error:
+        log.warning("The best checkpoint cannot be used, so the last one is. %s", error)
+        return last, f"the last checkpoint (step {last.step:,}), because the best is damaged"
+    return chosen, f"the best checkpoint (step {step:,})"
+
+
+def load_source(run: Run) -> None:
+    """Load each source in turn. `load.keys` and `load.missing` are about the first."""
+    settings, world = run.settings, run.world
+    sources = [settings.source] if isinstance(settings.source, str | Path) else settings.source or []
+    for number, source in enumerate(map(str, sources)):
+        world.lead(lambda source=source: locate(source))  # type: ignore[misc]  # one download
+        path, optional, extra = locate(source), as_list(settings.load_missing) if number == 0 else [], None
+        require(path.resolve() != run.directory.resolve(), "A run cannot be its own source. Did you mean resume=DIR?")
+        require(not (path / "sweep.json").exists(), f"{path} is a sweep. Give the directory of one of its runs.")
+        tensors: dict[str, Any]
+        if (path / "checkpoints").is_dir() or (path / manifest.NAME).exists():
+            if (path / manifest.NAME).exists():
+                saved, run.loaded = open_checkpoint(path, world), source
+            else:
+                saved, which = choose(path, settings.checkpoint_use, world)
+                run.loaded = f"{which} of {source}"
+            shared, tensors = saved.shared(), saved.weights(averaged=True)
+            require(
+                number or not (shared["omitted"] and shared["had_source"]),
+                f"{source} saved only its trainable parameters. Give its own source first: source=[BASE,DIR].",
+            )
+            optional, extra = [*optional, *shared["omitted"]], shared["extra"]
+        else:
+            tensors, run.loaded = (read_weights(path / "weights" if (path / "weights").is_dir() else path), source)
+            optional = optional if number == 0 else ["*"]
+        mapped = map_keys(tensors, settings.load_keys) if number == 0 else tensors
+        ModelState(run.model).load(mapped, source, optional, extra)
+
+
+def load_evaluated(run: Run, saved: Checkpoint) -> None:
+    """Give the model the weights that it was evaluated with at a checkpoint."""
+    shared = saved.shared()
+    ModelState(run.model).load(saved.weights(averaged=True), str(saved.path), shared["omitted"], shared["extra"])
+
+
+def export_weights(run: Run, saved: Checkpoint) -> None:
+    """On the leader. Reading the final checkpoint needs no other rank, and one tensor's worth of memory."""
+    order = {name: place for place, name in enumerate(ModelState(run.model).tensors)}
+    tensors = dict(sorted(saved.weights(averaged=True).items(), key=lambda item: order.get(item[0], len(order))))
+    with new_directory(run.directory / "weights") as draft:
+        export(tensors, draft, run.settings.export_shard_gb * 1e9)
+        if run.settings.export_hook:
+            run.settings.export_hook(run.model, draft)

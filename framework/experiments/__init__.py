@@ -1,0 +1,5 @@
+"""The shipped experiments. A wheel holds them here; in a checkout they are the top-level folder."""
+
+from framework.core.paths import SHIPPED
+
+__path__ = [str(SHIPPED)]

@@ -1,0 +1,1 @@
+"""Accumulating metrics, and reducing them over ranks."""

@@ -1,0 +1,25 @@
+"""Groups, schedules, precision and clipping: the parts of an update."""
+
+from framework.optim.clipping import ClipNorm, ClipPerGroup, ClipValue, NoClipping
+from framework.optim.groups import NO_DECAY
+from framework.optim.muon import Muon
+from framework.optim.precision import BF16, FP16, FP32, FP64, AutoPrecision
+from framework.optim.schedule import Phase, Schedule
+from framework.optim.torch_schedule import TorchSchedule
+
+__all__ = [
+    "BF16",
+    "FP16",
+    "FP32",
+    "FP64",
+    "NO_DECAY",
+    "AutoPrecision",
+    "ClipNorm",
+    "ClipPerGroup",
+    "ClipValue",
+    "Muon",
+    "NoClipping",
+    "Phase",
+    "Schedule",
+    "TorchSchedule",
+]

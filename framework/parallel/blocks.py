@@ -1,0 +1,48 @@
+"""A model's repeated blocks: the units of sharding, activation checkpointing and compilation."""
+
+from collections import Counter
+from functools import partial
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from framework.core.catalog import find_modules
+from framework.core.errors import require, require_choice
+from framework.parallel.options import DDP
+
+COMPILE_MODES = (False, True, "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def find_blocks(model: nn.Module, options: DDP) -> dict[str, nn.Module]:
+    """Those that `parallel.blocks` names, or else the outermost members of lists that repeat a class."""
+    if options.blocks is not None:
+        return find_modules(model, options.blocks, "parallel.blocks")
+    return _repeated(model, "")
+
+
+def _repeated(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
+    children = {name: child for name, child in module.named_children() if next(child.parameters(), None) is not None}
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+    kinds = Counter(type(child) for child in children.values())
+    blocks: dict[str, nn.Module] = {}
+    for name, child in children.items():
+        if is_list and kinds[type(child)] > 1 and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            blocks[prefix + name] = child
+        else:
+            blocks |= _repeated(child, f"{prefix}{name}.")
+    return blocks
+
+
+def checkpoint_activations(model: nn.Module, blocks: dict[str, nn.Module]) -> None:
+    require(blocks, f"{type(model).__name__} has no repeated blocks to checkpoint. Name them in parallel.blocks.")
+    for block in blocks.values():  # in place, so that parameters keep their names
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def compile_blocks(model: nn.Module, blocks: dict[str, nn.Module], mode: bool | str, divided: bool) -> None:
+    """Blocks that are alike compile once. A model of single layers, or under CUDA graphs, compiles whole."""
+    require_choice("compile", mode, COMPILE_MODES)
+    composite = [block for block in blocks.values() if next(block.children(), None) is not None]
+    by_block = divided or (composite and mode in (True, "max-autotune-no-cudagraphs"))
+    for module in list(blocks.values()) if by_block else [model]:
+        module.compile(mode=None if mode is True else mode)

@@ -1,0 +1,177 @@
+"""Pipeline parallel, on torch's stages and schedules.
+
+torch fixes the shape of what passes between stages, but microbatches differ in size and length. So the
+tensors that cross a cut travel end to end in one padded vector, which grows when a batch needs more.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from framework.core.errors import require
+from framework.core.loss import Task
+from framework.core.trees import local
+from framework.distributed.world import World
+from framework.parallel.deferred import Deferred, tensor_names
+from framework.parallel.layout import Work
+from framework.parallel.options import DDP
+from framework.parallel.sharded import Sharded
+from framework.parallel.stages import Stages, even_points
+
+
+class Pipelined(Sharded):
+    def __init__(
+        self, model: nn.Module, world: World, options: DDP, reduce_dtype: torch.dtype | None, blocks: list[str]
+    ):
+        super().__init__(model, world, options, reduce_dtype)
+        ranks, interleaved = self.degrees["pipeline"], options.schedule == "interleaved"
+        points = options.split_points or even_points(blocks, ranks * (2 if interleaved else 1))
+        require(
+            len(points) + 1 == ranks if not interleaved else (len(points) + 1) % ranks == 0,
+            f"{len(points)} split points make {len(points) + 1} stages, but the {options.schedule} schedule on "
+            f"{ranks} ranks needs {'a multiple of ' * interleaved}{ranks}.",
+        )
+        self.stages = Stages(model, blocks, [str(point) for point in points])
+        self.mine = range(self.stage, self.stages.count, ranks)
+        self.least_microbatches = ranks
+        self.group = self.mesh["pipeline"].get_group()
+        self.wire = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
+        self._holders = self._find_holders()
+        self.borrowed = {name for name, holders in self._holders.items() if holders[0] != self.stage}
+        self._tied = self._group_tied()
+        self._schedule: Any = None
+        self._built_for = (0, 0)  # the room in the vector, and the number of microbatches
+
+    def _find_holders(self) -> dict[str, list[int]]:
+        """The pipeline ranks that hold each parameter and buffer. Tied ones can have several."""
+        ranks = self.degrees["pipeline"]
+        tensors = dict(self.model.named_buffers(remove_duplicate=False))
+        tensors |= dict(self.model.named_parameters(remove_duplicate=False))
+        users: dict[int, set[int]] = {}
+        for stage in range(self.stages.count):
+            for name in self.stages.names(stage):
+                users.setdefault(id(tensors[name]), set()).add(stage % ranks)
+        unused = {name: {0} if isinstance(t, nn.Parameter) else set(range(ranks)) for name, t in tensors.items()}
+        return {name: sorted(users.get(id(tensor), unused[name])) for name, tensor in tensors.items()}
+
+    def _group_tied(self) -> dict[str, Any]:
+        """A process group for each parameter that this rank shares with other stages."""
+        tied = {name: tuple(self._holders[name]) for name, _ in self.model.named_parameters()}
+        lines = self.mesh.mesh.flatten(1).T.tolist()  # the ranks of each pipeline
+        groups = {
+            holders: dist.new_subgroups_by_enumeration([[line[stage] for stage in holders] for line in lines])[0]
+            for holders in sorted(set(tied.values()))
+            if len(holders) > 1
+        }
+        return {name: groups[holders] for name, holders in tied.items() if holders in groups and self.stage in holders}
+
+    def _held(self) -> set[str]:
+        return {name for name in tensor_names(self.model) if self.stage in self._holders[name]}
+
+    def _shard(self, blocks: dict[str, nn.Module]) -> None:
+        modules = {name: module for stage in self.mine for name, module in self.stages.modules(stage).items()}
+        shared = {self.model.get_parameter(name) for name in self._tied}
+        # A tied parameter stays whole, so that it has one shape on all its stages, however they use it.
+        units = [module for module in modules.values() if set(module.parameters()) - shared]
+        self._shard_units(units, None, shared)
+
+    def distribute(self, deferred: Deferred, blocks: dict[str, nn.Module]) -> None:
+        super().distribute(deferred, blocks)
+        self.description += f" ({self.options.schedule})"
+
+    def _run(self, stage: int, task: Any, batch: Any, vector: Tensor, room: int | None) -> Any:
+        """One stage's part of a forward pass: the model's outputs, or the vector for the next stage."""
+        inputs = task.inputs(batch)
+        received = _unpack(vector, self.stages.shapes(inputs)[stage - 1]) if stage else []
+        values = self.stages.run(stage, inputs, received, self.model)
+        if stage == self.stages.count - 1:
+            return self.stages.output(values)
+        crossing = tree_leaves([values[node] for node in self.stages.crossing(stage)])
+        flat = torch.cat([leaf.flatten().to(self.wire) for leaf in crossing if isinstance(leaf, Tensor)])
+        return F.pad(flat, (0, (room or len(flat)) - len(flat)))
+
+    def backward(self, work: Work) -> None:
+        self.work, self.batches = work, [work.batch(index) for index in range(work.count)]
+        needed = max(_length(cut) for batch in self.batches for cut in self.stages.shapes(work.task.inputs(batch)))
+        room, count = self._built_for
+        if needed > room or work.count != count:
+            self._built_for = (max(room, needed if not room else math.ceil(needed * 1.25)), work.count)
+            self._schedule = self._build(*self._built_for)
+        indices = torch.arange(work.count)
+        first = [torch.zeros(work.count, device=self.world.device)] if 0 in self.mine else []
+        last = {"target": indices} if self.stages.count - 1 in self.mine else {}
+        self._schedule.step(*first, index=indices, return_outputs=False, **last)
+        self.batches = []
+        for index in range(work.count):
+            work.done(index)
+
+    def _build(self, room: int, count: int) -> Any:
+        device, final = self.world.device, self.stages.count - 1
+        vector = torch.zeros(room, dtype=self.wire, device=device, requires_grad=True)
+        single = torch.zeros(1, dtype=self.wire, device=device, requires_grad=True)
+        stages = [
+            PipelineStage(
+                _Stage(self, stage),
+                stage_index=stage,
+                num_stages=final + 1,
+                device=device,
+                input_args=(vector if stage else torch.zeros(1, device=device),),
+                output_args=(single if stage == final else vector,),
+                group=self.group,
+            )
+            for stage in self.mine
+        ]
+        options: dict[str, Any] = {"loss_fn": lambda root, _: root.sum(), "scale_grads": False}
+        if self.options.schedule == "interleaved":
+            return ScheduleInterleaved1F1B(stages, count, **options)
+        return (ScheduleGPipe if self.options.schedule == "gpipe" else Schedule1F1B)(stages[0], count, **options)
+
+    def reduce(self, weight: Any, flag: bool) -> tuple[Any, bool]:
+        reduced = super().reduce(weight, flag)
+        for name, group in self._tied.items():
+            if (grad := self.model.get_parameter(name).grad) is not None:
+                dist.all_reduce(local(grad), group=group)
+        return reduced
+
+    def forward(self, task: Task, batch: Any) -> Any:
+        parts: Any = task
+        ranks, result = self.degrees["pipeline"], None
+        for stage in self.mine:
+            length = _length(self.stages.shapes(parts.inputs(batch))[stage - 1]) if stage else 0
+            vector = torch.empty(length, dtype=self.wire, device=self.world.device)
+            if stage:
+                dist.recv(vector, group=self.group, group_src=(stage - 1) % ranks)
+            result = self._run(stage, task, batch, vector, None)
+            if stage < self.stages.count - 1:
+                dist.send(result, group=self.group, group_dst=(stage + 1) % ranks)
+        return parts.loss(result, batch) if self.stages.count - 1 in self.mine else None
+
+
+class _Stage(nn.Module):
+    def __init__(self, layout: Pipelined, stage: int):
+        super().__init__()
+        self.layout, self.stage = layout, stage
+
+    def forward(self, vector: Tensor, index: Tensor) -> Tensor:
+        layout, number = self.layout, int(index)
+        work, batch = layout.work, layout.batches[number]
+        with work.autocast:
+            result = layout._run(self.stage, work.task, batch, vector, layout._built_for[0])
+            if self.stage == layout.stages.count - 1:
+                result = work.root(number, work.task.loss(result, batch)).to(layout.wire).reshape(1)
+        return result if result.requires_grad else result.requires_grad_()  # a stage may be frozen
+
+
+def _length(cut: list[Any]) -> int:
+    return sum(leaf.numel() for leaf in tree_leaves(cut) if isinstance(leaf, Tensor))
+
+
+def _unpack(vector: Tensor, cut: list[Any]) -> list[Any]:
+    pieces = iter(vector[: _length(cut)].split([leaf.numel() for leaf in tree_leaves(cut) if isinstance(leaf, Tensor)]))
+    return tree_map_only(Tensor, lambda like: next(pieces).view(like.shape).to(like.dtype, copy=True), cut)

@@ -1,0 +1,93 @@
+"""The terminal and run.log. Users' text is never read as markup."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+
+from framework.core.secrets import scrub
+from framework.records.result import Result
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+_LOGGERS = ("framework", "experiments")
+FILE_ONLY = {"file_only": True}
+
+
+class _ToTerminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "file_only", False):
+            return
+        if record.levelno >= logging.WARNING:
+            errors.print(scrub(f"Warning: {self.format(record)}"), style="yellow")
+        else:
+            console.print(scrub(self.format(record)))
+
+
+class _Scrubbed(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return scrub(super().format(record))
+
+
+@contextmanager
+def logging_to(directory: Path | None) -> Iterator[None]:
+    """Send the framework's and the experiment's messages to the terminal and run.log, or with None nowhere."""
+    handlers: list[logging.Handler] = [logging.NullHandler()]
+    if directory:
+        handlers = [_ToTerminal(), logging.FileHandler(directory / "run.log", encoding="utf-8", delay=True)]
+        handlers[1].setFormatter(_Scrubbed("%(asctime)s %(levelname)s %(message)s"))
+    loggers = [logging.getLogger(name) for name in _LOGGERS]
+    before = [(logger.handlers, logger.propagate) for logger in loggers]
+    for logger in loggers:
+        logger.handlers, logger.propagate = [*logger.handlers, *handlers], False
+        logger.setLevel(logger.level or logging.INFO)
+    try:
+        yield
+    finally:
+        for logger, (own, propagate) in zip(loggers, before):
+            logger.handlers, logger.propagate = own, propagate
+        for handler in handlers:
+            handler.close()
+
+
+def number(value: float | None) -> str:
+    if value is None:  # as a non-finite number comes back from JSON
+        return "nan"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def listing(values: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {number(value)}" for name, value in values.items())
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{seconds:.1f} s" if seconds < 60 else f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
+
+
+def aligned(rows: Mapping[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(f"  {label:<{width}}  {text}" for label, text in rows.items())
+
+
+def summary(result: Result) -> str:
+    title = f"{result.status.capitalize()} at step {result.step:,}" if result.step else result.status.capitalize()
+    title += f" after {clock(result.seconds)}" + (f": {result.reason}" if result.reason else "")
+    rows = {
+        name: number(value)
+        for name, value in result.metrics.items()
+        if name.startswith(("train/loss", "val/", "test/"))
+    }
+    if result.skipped:
+        rows["skipped"] = f"{result.skipped:,} of {result.skipped + result.updates:,} updates"
+    if best := result.best:
+        rows["best"] = f"{best['metric']} {number(best['value'])} at step {best['step']:,}"
+    if result.weights:
+        rows["tested with" if result.updates else "weights"] = result.weights
+    rows["directory"] = str(result.directory)
+    if result.status == "interrupted":
+        rows["continue"] = "run it again in this directory, or with resume=DIRECTORY"
+    return f"{title}\n{aligned(rows)}"
