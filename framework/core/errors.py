@@ -22,6 +22,10 @@ class PeerError(RunError):
     """Another rank failed, and reports the cause itself."""
 
 
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
+
+
 def nearest(word: object, known: Iterable[object]) -> str:
     """A sentence that points from a wrong name to the real one, or lists the real ones."""
     names = sorted(map(str, known))

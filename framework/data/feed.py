@@ -48,7 +48,7 @@ class Feed:
 
     def __init__(self, data: Data, division: Division, seed: int, progress: Progress, world: World):
         self.data, self.division, self.progress = data, division, progress
-        self.source = open_source(data.train, data, seed, "data.train", world)
+        self.source = open_source(data.training_set(), data, seed, "data.train", world)
         self._steps: Generator[Step, None, None] | None = None
         self._after: bytes | None = None  # a stream's state after the last step consumed
 

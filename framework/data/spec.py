@@ -1,10 +1,11 @@
 """The datasets of a run, and how they are batched."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from framework.core.errors import ConfigError, require, require_count
 
@@ -15,7 +16,8 @@ class Data:
 
     `val` and `test` may be mappings of named datasets. `eval_batch_size` is the examples in one forward
     pass of evaluation, by default as many as in training. `balance` and `group_by_length` take sizes from
-    `sizes(dataset, indices)`, or else from the dataset's own `data_sizes(indices)`.
+    `sizes(dataset, indices)`, or else from the dataset's own `data_sizes(indices)`. `limit` trains on only the
+    first so many examples.
     """
 
     train: Any = None
@@ -30,14 +32,24 @@ class Data:
     workers: int = 0
     balance: bool = False
     group_by_length: int = 0
+    limit: int | None = None
     sizes: Callable[[Any, list[int]], Sequence[float]] | None = None
 
     def __post_init__(self) -> None:
         require_count("data.batch_size", self.batch_size)
         require_count("data.workers", self.workers, 0)
         require_count("data.group_by_length", self.group_by_length, 0)
-        if self.eval_batch_size is not None:
-            require_count("data.eval_batch_size", self.eval_batch_size)
+        for key, count in {"eval_batch_size": self.eval_batch_size, "limit": self.limit}.items():
+            if count is not None:
+                require_count(f"data.{key}", count)
+
+    def training_set(self) -> Any:
+        require(self.train is not None, "data.train is not set.")
+        if self.limit is None:
+            return self.train
+        if is_stream(self.train, "data.train"):
+            return list(itertools.islice(self.train, self.limit))
+        return Subset(self.train, range(min(self.limit, len(self.train))))
 
     def named(self, split: str) -> dict[str, Any]:
         """The datasets of a split, by the prefix of their metrics: `val`, or `val/NAME`."""

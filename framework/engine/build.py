@@ -107,7 +107,6 @@ def enter_stage(run: Run, number: int) -> None:
     run.optimizers = Optimizers(groups, world.device)
     run.gradients = Gradients(groups, world, torch.float64 if wide else torch.float32, run.layout.counts)
 
-    require(stage.data.train is not None, "data.train is not set.")
     if getattr(run, "data", None) is not stage.data:
         run.data = stage.data
         # Data that an earlier stage has already been through comes in another order.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from framework.core.errors import ConfigError, RunError
+from framework.core.errors import ConfigError, RunError, describe
 from framework.core.files import write_text
 from framework.core.secrets import scrub
 from framework.distributed.signals import interruption
@@ -80,10 +80,6 @@ class Session:
         with suppress(Exception):
             if self.run:
                 self.run.logbook.close(status)
-
-
-def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
 
 
 def _claim(settings: Settings, stack: ExitStack) -> Path:

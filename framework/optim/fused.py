@@ -51,6 +51,8 @@ class Fused:
                     state[slot] = torch.as_tensor(state.get(slot, 0), dtype=torch.float32, device=parameter.device)
                 elif state.get(slot) is None:
                     state[slot] = torch.zeros_like(parameter)
+                else:  # it may have been saved in another precision
+                    state[slot] = state[slot].to(parameter.dtype)
             places, columns = by_dtype.setdefault(parameter.dtype, ([], [[] for _ in range(1 + len(slots))]))
             places.append(place)
             for column, tensor in zip(columns, [parameter, *(state[slot] for slot in slots)]):

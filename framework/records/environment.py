@@ -2,7 +2,6 @@
 
 import os
 import platform
-import subprocess
 import sys
 from datetime import datetime
 from functools import cache
@@ -12,9 +11,9 @@ from typing import Any
 import torch
 
 from framework.core.files import read_object, write_json
-from framework.core.secrets import SECRET_FILES, scrub
+from framework.core.git import git_state
+from framework.core.secrets import scrub
 
-_DIFF_LIMIT = 2**20
 _CLUSTERS = {
     "slurm": [
         f"SLURM_{name}"
@@ -97,34 +96,3 @@ def _cluster() -> dict[str, str] | None:
         if variables[0] in os.environ:
             return {"scheduler": scheduler} | {name: os.environ[name] for name in variables if name in os.environ}
     return None
-
-
-def git(folder: Path, *arguments: str) -> str | None:
-    """git's output, or None outside a repository or without git."""
-    try:
-        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return done.stdout.decode(errors="replace")
-
-
-# A sweep notes the state once, at submission, for all its jobs.
-submitted_git_state: dict[Path, dict[str, Any] | None] = {}
-
-
-def git_state(folder: Path) -> dict[str, Any] | None:
-    if folder in submitted_git_state:
-        return submitted_git_state[folder]
-    head = git(folder, "rev-parse", "HEAD", "--abbrev-ref", "HEAD")
-    if head is None:
-        return None
-    hidden = [f":(top,exclude,icase,glob)**/{pattern}{inside}" for pattern in SECRET_FILES for inside in ("", "/**")]
-    diff = git(folder, "diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD", "--", ":/", *hidden) or ""
-    commit, branch = head.split()
-    return {
-        "commit": commit,
-        "branch": branch,
-        "remote": scrub((git(folder, "remote", "get-url", "origin") or "").strip()) or None,
-        "diff": scrub(diff)[:_DIFF_LIMIT],
-        "diff_is_complete": len(diff) <= _DIFF_LIMIT,
-    }

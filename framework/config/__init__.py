@@ -1,0 +1,1 @@
+"""Finding, composing, validating and instantiating configs."""

@@ -1,0 +1,1 @@
+"""Starting, watching and stopping processes: ranks and sweep jobs."""

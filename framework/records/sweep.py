@@ -1,0 +1,66 @@
+"""sweep.json: the jobs of a sweep, as they were submitted."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from framework.core.errors import ConfigError, DamagedFileError
+from framework.core.files import read_object, write_text
+from framework.core.objective import Objective
+from framework.records.result import Result
+
+FORMAT = 1
+NAME = "sweep.json"
+SAFE_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
+
+
+@dataclass
+class Entry:
+    name: str  # of its folder
+    swept: dict[str, Any]  # by override key, such as optimizer or optimizer.lr
+    config: dict[str, Any]  # as config.yaml will hold it
+    settings: dict[str, Any]  # the same, flat and resolved
+    threads: int | None = None
+
+
+@dataclass
+class SweepFile:
+    jobs: list[Entry] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)  # the config's `sweep` node
+    launcher: dict[str, Any] = field(default_factory=dict)
+    search: list[str] | None = None  # the command, where a sweeper chooses the jobs as it goes
+    git: dict[str, Any] | None = None  # at the time of the snapshot
+
+    def write(self, directory: Path) -> None:
+        content = {"format": FORMAT, **vars(self), "jobs": [vars(entry) for entry in self.jobs]}
+        write_text(directory / NAME, json.dumps(content))
+
+    @classmethod
+    def read(cls, directory: Path) -> "SweepFile":
+        content = read_object(directory / NAME)
+        if (found := content.pop("format", None)) != FORMAT:
+            raise ConfigError(f"{directory} has format {found!r}; this version reads format {FORMAT}.")
+        try:
+            file = cls(**{**content, "jobs": [Entry(**entry) for entry in content["jobs"]]})
+            if not all(SAFE_NAME.fullmatch(entry.name) for entry in file.jobs):
+                raise ValueError("a job's name is not that of a folder in the sweep")
+        except (KeyError, TypeError, ValueError) as error:
+            raise DamagedFileError(f"{directory / NAME} is not a sweep's list of jobs: {error}") from error
+        return file
+
+
+def score(result: Result, settings: Mapping[str, Any]) -> tuple[Objective, float | None]:
+    """What a finished run is ranked by, and its value: at the best checkpoint, unless `checkpoint.use` is last.
+
+    A run without validation is ranked by its final training loss. A value that is not finite is None.
+    """
+    objective = Objective(settings.get("objective.metric", "val/loss"), settings.get("objective.direction"))
+    if objective == Objective() and "val/loss" not in result.metrics:
+        objective = Objective("train/loss")
+    use_best = result.best and settings.get("checkpoint.use", "best") == "best"
+    value = result.best["value"] if result.best and use_best else result.metrics.get(objective.metric)
+    return objective, value if value is not None and math.isfinite(value) else None

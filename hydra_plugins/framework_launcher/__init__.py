@@ -1,0 +1,7 @@
+"""Hydra takes a launcher only from this namespace."""
+
+from framework.launch.plugins import SweepLauncher
+
+
+class ForkLauncher(SweepLauncher):
+    pass
