@@ -1,0 +1,54 @@
+"""Compare runs and sweeps: `python -m framework.report DIR [DIR ...]`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from framework.core.errors import EXIT_STATUS, ConfigError, RunError, require
+from framework.core.files import write_text
+from framework.records.terminal import errors
+from framework.report.find import find_runs
+from framework.report.page import page
+from framework.report.ranking import Comparison
+from framework.report.tables import announce, show
+
+
+def _report(directories: list[Path], output: Path | None) -> None:
+    comparison = Comparison(find_runs(directories))
+    output = output or (directories[0] if len(directories) == 1 else Path())
+    if output.is_dir():
+        output /= "report.html"
+    require(output.suffix in (".html", ".htm"), f"--output must be a directory or an .html file, not {output}.")
+    require(output.parent.is_dir(), f"--output cannot be {output}, because {output.parent} is not a directory.")
+    show(comparison)
+    text = page(comparison, ", ".join(each.resolve().name for each in directories))
+    try:
+        write_text(output, text)
+    except RunError as error:
+        raise RunError(f"{error}. Choose another place with --output.") from error
+    announce(output)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m framework.report",
+        description="Rank runs and sweeps, finished or not, and plot them in one HTML file that needs no network.",
+    )
+    parser.add_argument("directories", metavar="DIR", type=Path, nargs="+", help="a run, a sweep, or a folder of them")
+    parser.add_argument(
+        "--output",
+        metavar="PATH",
+        type=Path,
+        help="the file to write (default: report.html in DIR, or with several in the working directory)",
+    )
+    arguments = parser.parse_args()
+    try:
+        _report(arguments.directories, arguments.output)
+    except (RunError, OSError) as error:
+        errors.print(f"Error: {error}", style="red")
+        return EXIT_STATUS["refused" if isinstance(error, ConfigError) else "failed"]
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
