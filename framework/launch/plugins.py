@@ -5,36 +5,54 @@ another launcher only decides where they run.
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from hydra._internal.callbacks import Callbacks
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
-from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from framework.config.job import Job
-from framework.config.stored import reconcile
-from framework.core.errors import RunError, require
-from framework.core.objective import Objective
+from framework.config.loader import Loader
+from framework.core.errors import ConfigError, RunError, require
 from framework.distributed.signals import interruption
-from framework.launch import forking, snapshot
 from framework.launch.failures import Failure
-from framework.launch.sweep import CODE, Submission, Sweep
+from framework.launch.sweep import Submission, Sweep
 from framework.records.result import Result
-from framework.records.sweep import SweepFile, score
+from framework.records.sweep import score
 from framework.records.terminal import console
 
 OURS = "hydra_plugins.framework_launcher.ForkLauncher"
+_SUBMITIT = {
+    "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher": "slurm",
+    "hydra_plugins.hydra_submitit_launcher.submitit_launcher.LocalLauncher": "local",
+}
+
+
+def choose_launcher(sweep: Sweep) -> None:
+    from framework.launch.delegated import Delegated
+    from framework.launch.queued import Queued, Tickets
+
+    launcher = sweep.master.hydra.launcher
+    cluster, tickets = _SUBMITIT.get(launcher._target_), Tickets(sweep.directory)
+    tickets.require_none_but_on(cluster)
+    if launcher._target_ == OURS:
+        sweep.file.launcher = {}
+        return
+    sweep.file.launcher = OmegaConf.to_container(launcher, enum_to_str=True)  # type: ignore[assignment]
+    sweep.outside = Queued(sweep.master, cluster, tickets) if cluster else Delegated(sweep.master, sweep.options)
 
 
 class _Halt(BaseException):
     """Ends a search from inside its sweeper, which would take an Exception for a failed trial."""
+
+
+class _FailedTrial(Exception):
+    """A sweeper raises this when it has seen more of them than it allows."""
 
 
 @dataclass
@@ -43,9 +61,45 @@ class _Search:
 
     sweep: Sweep
     compose: Callable[[Sequence[str]], Submission]
+    scored: bool = False
 
     def __call__(self, config: DictConfig) -> None:
         raise RunError("This sweeper runs jobs without a launcher, which is not supported.")
+
+    def run(self, trials: Sequence[Sequence[str]]) -> list[Job]:
+        """A trial with invalid values is a failed one. If none so far was valid, the command is what is wrong."""
+        sweep, submissions = self.sweep, [self.compose(lines) for lines in trials]
+        jobs, refused = [], []
+        try:
+            return sweep.submit(submissions)
+        except ConfigError:
+            for submission in submissions:
+                try:
+                    jobs += sweep.submit([submission])
+                except ConfigError as error:
+                    jobs.append(submission[0])
+                    refused.append((submission[0], error))
+            if not sweep.asked:
+                raise
+        for job, cause in refused:
+            console.print(str(cause), style="red")
+            Failure.of(cause).record(job.directory)
+            sweep.asked[job.directory.name] = job
+        sweep.file.write(sweep.directory)
+        return jobs
+
+    def outcome(self, job: Job) -> JobReturn:
+        result = Result.read(job.directory)
+        if interruption.reason or result is None or result.status == "interrupted":
+            raise _Halt
+        if result.status == "failed" and self.sweep.options["fail_fast"]:
+            raise _Halt
+        value = score(result, job.settings)[1] if result.finished else None
+        self.scored |= value is not None
+        returned = JobReturn(working_dir=str(job.directory))
+        returned.status = JobStatus.FAILED if value is None else JobStatus.COMPLETED
+        returned.return_value = _FailedTrial(result.reason or "No score.") if value is None else value
+        return returned
 
 
 class SweepLauncher(Launcher):
@@ -54,124 +108,33 @@ class SweepLauncher(Launcher):
         self.search: _Search = task_function
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
-        sweep = self.search.sweep
-        jobs = sweep.submit([self.search.compose(lines) for lines in job_overrides])
-        returns = []
-        for lines, job in zip(job_overrides, jobs):
-            result = Result.read(job.directory)
-            if interruption.reason or result is None or result.status == "interrupted":
-                raise _Halt
-            if result.status == "failed" and sweep.options["fail_fast"]:
-                raise _Halt
-            value = score(result, job.settings)[1] if result.finished else None
-            returned = JobReturn(list(lines), working_dir=str(job.directory))
-            returned.status = JobStatus.FAILED if value is None else JobStatus.COMPLETED
-            returned.return_value = (
-                RunError(result.reason or "The objective is not a number.") if value is None else value
-            )
-            returns.append(returned)
+        returns = [self.search.outcome(job) for job in self.search.run(job_overrides)]
+        for returned, lines in zip(returns, job_overrides):
+            returned.overrides = list(lines)
         return returns
 
 
-def search(sweep: Sweep, compose: Callable[[Sequence[str]], Submission], loader: Any, callbacks: Callbacks) -> None:
-    config = copy.deepcopy(sweep.master)
-    sweeper = config.hydra.sweeper
+def search(sweep: Sweep, compose: Callable[[Sequence[str]], Submission], loader: Loader, callbacks: Callbacks) -> None:
+    config, trials = copy.deepcopy(sweep.master), _Search(sweep, compose)
     with open_dict(config):
         config.hydra.launcher = OmegaConf.create({"_target_": OURS})
-    if "optuna" in sweeper._target_:
-        import optuna
+    if "optuna" in config.hydra.sweeper._target_:
+        from framework.launch.optuna import configure
 
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        sweeper.direction = {"min": "minimize", "max": "maximize"}[str(Objective(**config.objective).direction)]
-        sweeper.max_failure_rate = 1.0
-        if sweeper.sampler.get("seed", 0) is None:  # so that the same command makes the same choices
-            sweeper.sampler.seed = sweep.options["seed"]
+        configure(config, sweep, loader)
     context = HydraContext(config_loader=loader, callbacks=callbacks)
     try:
-        plugin = Plugins.instance().instantiate_sweeper(
-            hydra_context=context, task_function=_Search(sweep, compose), config=config
-        )
+        plugin = Plugins.instance().instantiate_sweeper(hydra_context=context, task_function=trials, config=config)
         plugin.sweep(arguments=list(config.hydra.overrides.task))
     except _Halt:
         pass
-    except Exception:
-        if sweep.statuses() != {"failed"}:  # with no trial to call the best, a sweeper raises
+    except _FailedTrial as error:
+        sweep.conclude()
+        raise RunError(
+            "The search ended early: more trials failed than hydra.sweeper.max_failure_rate allows."
+        ) from error
+    except ValueError as error:  # with no trial to call the best, a sweeper raises
+        if trials.scored or not sweep.asked or isinstance(error, ConfigError):
             raise
-
-
-def choose_launcher(sweep: Sweep) -> None:
-    launcher = sweep.master.hydra.launcher
-    ours = launcher._target_ == OURS
-    sweep.file.launcher = {} if ours else OmegaConf.to_container(launcher, enum_to_str=True)  # type: ignore[assignment]
-    sweep.outside = None if ours else _Outside(sweep.master, sweep.directory)
-
-
-@dataclass
-class _Placed:
-    """Stands in for Hydra's config loader. The jobs are composed already, so it need only name their folders."""
-
-    def load_sweep_config(self, master: DictConfig, overrides: list[str]) -> DictConfig:
-        config = copy.deepcopy(master)
-        with read_write(config):
-            config.hydra.sweep.subdir = overrides[0].partition("=")[2]
-        return config
-
-
-@dataclass
-class _Submitted:
-    """The task function that another launcher calls, perhaps on another machine."""
-
-    directory: Path
-    root: Path
-
-    def __call__(self, _: DictConfig) -> None:
-        from framework.launch.slurm import as_task
-
-        hydra = HydraConfig.get()
-        file = SweepFile.read(self.directory)
-        number, entry = next((n, entry) for n, entry in enumerate(file.jobs) if entry.name == hydra.sweep.subdir)
-        job = Job(entry.config, directory=self.directory / entry.name, group=self.directory.name)
-        job.changes = reconcile(job.directory, job.settings)
-        if job.changes.finished:
-            return
-        snapshot.use(snapshot.Frozen(self.root, self.directory / CODE, file.git))
-        master = OmegaConf.create({"hydra": hydra})
-        with read_write(master.hydra):
-            master.hydra.callbacks, master.hydra.job.chdir, master.hydra.output_subdir = (
-                {},
-                False,
-                None,
-            )  # already seen to
-        with forking.without_collection():
-            from framework.launch.pool import carry_out
-        as_task(lambda: carry_out(master, job, number))
-
-
-class _Outside:
-    def __init__(self, master: DictConfig, directory: Path):
-        self.master, self.directory = master, directory.absolute()
-
-    def run(self, jobs: Sequence[tuple[int, Job]], options: Mapping[str, Any]) -> None:
-        config = OmegaConf.masked_copy(self.master, ["hydra"])
-        context = HydraContext(config_loader=_Placed(), callbacks=Callbacks(config))  # type: ignore[arg-type]
-        task = _Submitted(self.directory, Path.cwd())
-        for _ in range(options["retries"] + 1):
-            launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
-            cause = "The job ended without a result."
-            try:
-                with interruption.at_once():
-                    returns = launcher.launch([[f"job={job.directory.name}"] for _, job in jobs], jobs[0][0])
-                errors = [each._return_value for each in returns if each.status == JobStatus.FAILED]
-                cause = Failure.of(errors[0]).reason if errors else cause
-            except KeyboardInterrupt:
-                return
-            except Exception as error:
-                cause = Failure.of(error).reason
-            for _, job in jobs:
-                if Result.read(job.directory) is None:
-                    Failure("failed", cause).record(job.directory)
-            results = [(Result.read(job.directory), (number, job)) for number, job in jobs]
-            jobs = [pair for result, pair in results if result and result.status == "failed"]
-            if not jobs:
-                return
-            console.print(f"Failed: {', '.join(job.directory.name for _, job in jobs)}", style="red")
+        sweep.conclude()
+        raise RunError("No trial of the search gave its objective a finite value.") from error
