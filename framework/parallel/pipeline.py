@@ -5,6 +5,7 @@ tensors that cross a cut travel end to end in one padded vector, which grows whe
 """
 
 import math
+from collections import Counter
 from typing import Any
 
 import torch
@@ -16,20 +17,20 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from framework.core.errors import require
 from framework.core.loss import Task
-from framework.core.trees import local
 from framework.distributed.world import World
 from framework.parallel.deferred import Deferred, tensor_names
 from framework.parallel.layout import Work
 from framework.parallel.options import DDP
 from framework.parallel.sharded import Sharded
 from framework.parallel.stages import Stages, even_points
+from framework.parallel.units import unshardable
 
 
 class Pipelined(Sharded):
     def __init__(
-        self, model: nn.Module, world: World, options: DDP, reduce_dtype: torch.dtype | None, blocks: list[str]
+        self, model: nn.Module, world: World, options: DDP, gradient_dtype: torch.dtype | None, blocks: list[str]
     ):
-        super().__init__(model, world, options, reduce_dtype)
+        super().__init__(model, world, options, gradient_dtype)
         ranks, interleaved = self.degrees["pipeline"], options.schedule == "interleaved"
         points = options.split_points or even_points(blocks, ranks * (2 if interleaved else 1))
         require(
@@ -37,7 +38,7 @@ class Pipelined(Sharded):
             f"{len(points)} split points make {len(points) + 1} stages, but the {options.schedule} schedule on "
             f"{ranks} ranks needs {'a multiple of ' * interleaved}{ranks}.",
         )
-        self.stages = Stages(model, blocks, [str(point) for point in points])
+        self.stages = Stages(model, blocks, [str(point) for point in points], world.device)
         self.mine = range(self.stage, self.stages.count, ranks)
         self.least_microbatches = ranks
         self.group = self.mesh["pipeline"].get_group()
@@ -46,7 +47,7 @@ class Pipelined(Sharded):
         self.borrowed = {name for name, holders in self._holders.items() if holders[0] != self.stage}
         self._tied = self._group_tied()
         self._schedule: Any = None
-        self._built_for = (0, 0)  # the room in the vector, and the number of microbatches
+        self.room = self._count = 0  # what it was built for: the vector's length, and the number of microbatches
 
     def _find_holders(self) -> dict[str, list[int]]:
         """The pipeline ranks that hold each parameter and buffer. Tied ones can have several."""
@@ -57,6 +58,9 @@ class Pipelined(Sharded):
         for stage in range(self.stages.count):
             for name in self.stages.names(stage):
                 users.setdefault(id(tensors[name]), set()).add(stage % ranks)
+        for name in self.stages.read_directly():
+            if not isinstance(tensors[name], nn.Parameter):  # any stage may compute from it
+                users[id(tensors[name])] = set(range(ranks))
         unused = {name: {0} if isinstance(t, nn.Parameter) else set(range(ranks)) for name, t in tensors.items()}
         return {name: sorted(users.get(id(tensor), unused[name])) for name, tensor in tensors.items()}
 
@@ -65,7 +69,9 @@ class Pipelined(Sharded):
         tied = {name: tuple(self._holders[name]) for name, _ in self.model.named_parameters()}
         lines = self.mesh.mesh.flatten(1).T.tolist()  # the ranks of each pipeline
         groups = {
-            holders: dist.new_subgroups_by_enumeration([[line[stage] for stage in holders] for line in lines])[0]
+            holders: dist.new_subgroups_by_enumeration(
+                [[line[stage] for stage in holders] for line in lines], self.world.timeout
+            )[0]
             for holders in sorted(set(tied.values()))
             if len(holders) > 1
         }
@@ -75,11 +81,15 @@ class Pipelined(Sharded):
         return {name for name in tensor_names(self.model) if self.stage in self._holders[name]}
 
     def _shard(self, blocks: dict[str, nn.Module]) -> None:
+        """Each module that a stage calls is a unit. A parameter that is used outside its module stays whole."""
         modules = {name: module for stage in self.mine for name, module in self.stages.modules(stage).items()}
-        shared = {self.model.get_parameter(name) for name in self._tied}
-        # A tied parameter stays whole, so that it has one shape on all its stages, however they use it.
-        units = [module for module in modules.values() if set(module.parameters()) - shared]
-        self._shard_units(units, None, shared)
+        holding = Counter(parameter for module in modules.values() for parameter in module.parameters())
+        whole = {parameter for parameter, count in holding.items() if count > 1} | unshardable(self.model)
+        outside = {*self._tied, *self.stages.read_directly()}
+        whole |= {
+            parameter for name, parameter in self.model.named_parameters(remove_duplicate=False) if name in outside
+        }
+        self.units.add({name: module for name, module in modules.items() if set(module.parameters()) - whole}, whole)
 
     def distribute(self, deferred: Deferred, blocks: dict[str, nn.Module]) -> None:
         super().distribute(deferred, blocks)
@@ -89,22 +99,28 @@ class Pipelined(Sharded):
         """One stage's part of a forward pass: the model's outputs, or the vector for the next stage."""
         inputs = task.inputs(batch)
         received = _unpack(vector, self.stages.shapes(inputs)[stage - 1]) if stage else []
-        values = self.stages.run(stage, inputs, received, self.model)
+        cut = self.stages.cut(inputs)
+        values = cut.run(stage, self.stages.bind(inputs), received, self.model)
+        self.units.end_pass()
         if stage == self.stages.count - 1:
-            return self.stages.output(values)
-        crossing = tree_leaves([values[node] for node in self.stages.crossing(stage)])
+            return values[cut.graph.output_node()]
+        crossing = tree_leaves([values[node] for node in cut.crossing[stage]])
         flat = torch.cat([leaf.flatten().to(self.wire) for leaf in crossing if isinstance(leaf, Tensor)])
         return F.pad(flat, (0, (room or len(flat)) - len(flat)))
 
     def backward(self, work: Work) -> None:
         self.work, self.batches = work, [work.batch(index) for index in range(work.count)]
-        needed = max(_length(cut) for batch in self.batches for cut in self.stages.shapes(work.task.inputs(batch)))
-        room, count = self._built_for
-        if needed > room or work.count != count:
-            self._built_for = (max(room, needed if not room else math.ceil(needed * 1.25)), work.count)
-            self._schedule = self._build(*self._built_for)
-        indices = torch.arange(work.count)
-        first = [torch.zeros(work.count, device=self.world.device)] if 0 in self.mine else []
+        with work.autocast:
+            needed = max(_length(cut) for batch in self.batches for cut in self.stages.shapes(work.task.inputs(batch)))
+        room, count, ranks = self.room, work.count, self.degrees["pipeline"]
+        if self.options.schedule == "interleaved":  # it takes whole rounds; the extra microbatches are empty
+            count = math.ceil(count / ranks) * ranks
+        if needed > room:
+            self.room = math.ceil(needed * 1.25) if room else needed
+        if (self.room, count) != (room, self._count):
+            self._schedule, self._count = self._build(self.room, count), count
+        indices = torch.arange(count)
+        first = [torch.zeros(count, device=self.world.device)] if 0 in self.mine else []
         last = {"target": indices} if self.stages.count - 1 in self.mine else {}
         self._schedule.step(*first, index=indices, return_outputs=False, **last)
         self.batches = []
@@ -135,8 +151,7 @@ class Pipelined(Sharded):
     def reduce(self, weight: Any, flag: bool) -> tuple[Any, bool]:
         reduced = super().reduce(weight, flag)
         for name, group in self._tied.items():
-            if (grad := self.model.get_parameter(name).grad) is not None:
-                dist.all_reduce(local(grad), group=group)
+            self.sum_gradients([self.model.get_parameter(name)], group)
         return reduced
 
     def forward(self, task: Task, batch: Any) -> Any:
@@ -160,9 +175,12 @@ class _Stage(nn.Module):
 
     def forward(self, vector: Tensor, index: Tensor) -> Tensor:
         layout, number = self.layout, int(index)
+        if number >= len(layout.batches):
+            length = 1 if self.stage == layout.stages.count - 1 else layout.room
+            return torch.zeros(length, dtype=layout.wire, device=vector.device, requires_grad=True) + vector[0] * 0
         work, batch = layout.work, layout.batches[number]
         with work.autocast:
-            result = layout._run(self.stage, work.task, batch, vector, layout._built_for[0])
+            result = layout._run(self.stage, work.task, batch, vector, layout.room)
             if self.stage == layout.stages.count - 1:
                 result = work.root(number, work.task.loss(result, batch)).to(layout.wire).reshape(1)
         return result if result.requires_grad else result.requires_grad_()  # a stage may be frozen

@@ -38,7 +38,7 @@ def place(
     if divided:
         from framework.parallel.deferred import Deferred
 
-        deferred = Deferred(source if isinstance(source, nn.Module) else build)
+        deferred = Deferred(build)
         model = deferred.model
     else:
         model = build().to(world.device)

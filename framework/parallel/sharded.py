@@ -1,6 +1,5 @@
 """Layouts in which ranks hold different parts of the model: FSDP, HSDP and tensor parallel."""
 
-from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -9,17 +8,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from framework.core.errors import RunError
 from framework.core.loss import Task
-from framework.core.trees import is_sharded, local
+from framework.core.trees import flatten, is_sharded, local, scatter
 from framework.distributed.world import World
 from framework.parallel.deferred import Deferred, tensor_names
 from framework.parallel.layout import Holder, Layout, Work
 from framework.parallel.options import AXES, DDP
 from framework.parallel.replicated import on_device, sparse_parameters, sum_gradient, sum_with_flag
 from framework.parallel.tensor import divide_layers
+from framework.parallel.units import Units, unshardable, uses
 
 _SMALLEST_BLOCK = 2**16  # parameters; a smaller block that was not asked for is gathered with the rest
 
@@ -27,25 +26,26 @@ _SMALLEST_BLOCK = 2**16  # parameters; a smaller block that was not asked for is
 class Sharded(Layout):
     lockstep = True
 
-    def __init__(self, model: nn.Module, world: World, options: DDP, reduce_dtype: torch.dtype | None):
+    def __init__(self, model: nn.Module, world: World, options: DDP, gradient_dtype: torch.dtype | None):
         super().__init__(model, world)
-        self.options, self.degrees = options, options.degrees(world.size)
+        self.options, self.degrees, self.gradient_dtype = options, options.degrees(world.size), gradient_dtype
         self.mesh = init_device_mesh(world.device.type, tuple(self.degrees.values()), mesh_dim_names=AXES)
+        for axis in AXES:  # a mesh's groups would wait for torch's default of half an hour
+            dist.distributed_c10d._set_pg_timeout(world.timeout, self.mesh.get_group(axis))
         self.place = {axis: self.mesh.get_local_rank(axis) for axis in AXES}
         self.description = " × ".join(f"{axis} {degree}" for axis, degree in self.degrees.items() if degree > 1)
         self.data_ranks = self.averages = self.degrees["replicate"] * self.degrees["shard"]
         self.data_rank = self.place["replicate"] * self.degrees["shard"] + self.place["shard"]
         self.stage = self.place["pipeline"]
         self.reports = self.place["tensor"] == 0 and self.stage == self.degrees["pipeline"] - 1
-        self.data_group = self.mesh["replicate", "shard"]._flatten("data").get_group()
-        self.counts = lambda parameter: self.writes(self._names[parameter], parameter)
+        lines = self.mesh.mesh.movedim(-1, 1).reshape(-1, self.data_ranks).tolist()
+        self.data_group = dist.new_subgroups_by_enumeration(lines, world.timeout)[0]
+        data_mesh = self.mesh["replicate", "shard"] if self.degrees["replicate"] > 1 else self.mesh["shard"]
+        self.units = Units(world, data_mesh, lines, gradient_dtype)
         self.holder = Holder(model)
         self.borrowed: set[str] = set()  # tied parameters that an earlier pipeline stage holds too
-        self._policy = MixedPrecisionPolicy(reduce_dtype=reduce_dtype, cast_forward_inputs=False)
-        self._units: list[Any] = []
         self._summed: set[str] = set()
-        self._used: set[nn.Parameter] = set()
-        self._verified = False
+        self._verified = self.degrees["tensor"] == 1
 
     def distribute(self, deferred: Deferred, blocks: dict[str, nn.Module]) -> None:
         if self.degrees["tensor"] > 1:
@@ -53,116 +53,114 @@ class Sharded(Layout):
         if self.data_ranks > 1:
             self._shard(blocks)
         deferred.materialise(self.world.device, self._held())
-        self._names = {p: name for name, p in self.model.named_parameters() if not p.is_meta}
+        self._names = {parameter: name for name, parameter in self.model.named_parameters()}
+        self._sparse = sparse_parameters(self.model)
+        self.counts = {p for p, name in self._names.items() if self.writes(name, p)}.__contains__
+        for parameter in self._names if self.gradient_dtype else ():
+            if "shard" not in _axes(parameter):
+                parameter.grad_dtype = self.gradient_dtype
 
     def _held(self) -> set[str]:
         return tensor_names(self.model)
 
     def _shard(self, blocks: dict[str, nn.Module]) -> None:
         least = _SMALLEST_BLOCK if self.options.blocks is None else 0
-        large = [block for block in blocks.values() if sum(p.numel() for p in block.parameters()) >= least]
-        self._shard_units(large, self.holder, set())
+        whole, everywhere = unshardable(self.model), uses([self.model])
 
-    def _shard_units(self, units: list[nn.Module], rest: nn.Module | None, whole: set[nn.Parameter]) -> None:
-        """Parameters that FSDP cannot take stay whole, and `reduce` sums their gradients."""
-        whole = whole | sparse_parameters(self.model) | {p for p in self.model.parameters() if p.ndim == 0}
-        uses = _uses(self.model)
-        usual = Counter(parameter.dtype for parameter in self.model.parameters()).most_common(1)[0][0]
-        # A unit must have one dtype, and all the uses of its tied parameters.
-        odd = [m for m in self.model.modules() if any(p.dtype != usual for p in m.parameters(recurse=False))]
-        held = self._held()
-        odd = [
-            m for name, m in self.model.named_modules() if m in odd and m not in units and tensor_names(m, name) <= held
-        ]
-        closed = [unit for unit in [*odd, *units] if all(uses[p] == n for p, n in _uses(unit).items() if rest)]
-        mesh = self.mesh["replicate", "shard"] if self.degrees["replicate"] > 1 else self.mesh["shard"]
-        if rest is None:
-            seen = Counter(parameter for unit in units for parameter in unit.parameters())
-            whole |= {parameter for parameter, count in seen.items() if count > 1}
-        for unit in [*closed, *([rest] if rest else [])]:
-            options: dict[str, Any] = {} if unit is rest else {"reshard_after_forward": True}
-            sharded = fully_shard(unit, mesh=mesh, mp_policy=self._policy, ignored_params=whole, **options)
-            self._units.append(sharded)
-            if group := sharded._get_fsdp_state()._fsdp_param_group:
-                group.post_backward = partial(self._fill_unused, group, group.post_backward)  # type: ignore[method-assign]
+        def is_unit(block: nn.Module) -> bool:
+            own = uses([block])
+            return sum(p.numel() for p in own) >= least and all(everywhere[p] == n for p, n in own.items())
 
-    def _fill_unused(self, group: Any, post_backward: Any, *args: Any) -> None:
-        """FSDP reduces only the gradients that this rank has, so ranks that differ would mix them up."""
-        for each in group.fsdp_params if group.is_unsharded else ():
-            parameter = each.unsharded_param
-            if parameter.grad is not None:
-                self._used.add(each.sharded_param)
-            elif parameter.requires_grad:
-                parameter.grad = torch.zeros_like(parameter)
-        post_backward(*args)
+        # A block that shares a parameter with another part goes into the root. FSDP takes inner blocks first.
+        self.units.add({name: block for name, block in reversed(blocks.items()) if is_unit(block)}, whole)
+        self.units.add_root(self.holder, whole)
 
     def begin_stage(self, *, overlap: bool) -> None:
-        for unit in self._units:  # FSDP notes at its first pass which parameters are trainable
-            if group := unit._get_fsdp_state()._fsdp_param_group:
-                group._init_mp_dtypes()
-                for each in group.fsdp_params:
-                    if hasattr(each, "_unsharded_param"):
-                        each._unsharded_param.requires_grad_(each.sharded_param.requires_grad)
+        self.units.follow_freezing()
 
     def backward(self, work: Work) -> None:
         for index in range(work.count):
-            self.holder(partial(self.loss, work, index)).backward()
+            root = self.holder(partial(self._anchored_loss, work, index))
+            self.units.end_pass()
+            root.backward()
             work.done(index)
 
+    def _anchored_loss(self, work: Work, index: int) -> Tensor:
+        """A rank whose loss is a constant must still take part in the backward pass."""
+        root = self.loss(work, index)
+        return root + root.new_zeros((), requires_grad=True)
+
     def reduce(self, weight: Any, flag: bool) -> tuple[Any, bool]:
-        self._names = {p: name for name, p in self.model.named_parameters() if not p.is_meta}
-        everything = list(self.model.parameters())
-        for parameter in self._trainable():
-            if self.data_ranks > 1 and "shard" not in _axes(parameter):
-                self._average_whole(parameter)
-            if self._names[parameter] in self._summed and parameter.grad is not None:
-                dist.all_reduce(local(parameter.grad), group=self.mesh["tensor"].get_group())
-            if "shard" not in _axes(parameter) and parameter.grad is not None:
-                self._used.add(parameter)
-        marks = [parameter in self._used for parameter in everything]
-        packed, flag = sum_with_flag(
-            self.world, on_device([weight if self.reports else 0, *marks], self.world.device), flag
-        )
-        if any(parameter not in self._used for parameter in self._trainable()):
-            for parameter, mark in zip(everything, packed[1:].tolist()):
-                if not mark:
-                    parameter.grad = None
-                elif parameter.grad is None and not parameter.is_meta:
-                    parameter.grad = torch.zeros_like(parameter)
-        self._used.clear()
-        if self.degrees["tensor"] > 1 and not self._verified:
+        # FSDP has reduced what it shards, with zeros where this rank had no gradient.
+        marks = [p in self.units.used if "shard" in _axes(p) else p.grad is not None for p in self._names]
+        self.units.used.clear()
+        packed = on_device([weight if self.reports else 0, *marks], self.world.device)
+        packed, flag = sum_with_flag(self.world, packed, flag)
+        if not all(mark or p.is_meta or not p.requires_grad for p, mark in zip(self._names, marks)):
+            self._settle_unused(packed[1:].tolist())
+        self._sum_whole([p for p in self._names if p.requires_grad and not p.is_meta and "shard" not in _axes(p)])
+        if not self._verified:
             self._verify_plan()
         return packed[0], flag
 
-    def _trainable(self) -> Iterable[nn.Parameter]:
-        return (parameter for parameter in self._names if parameter.requires_grad)
+    def _settle_unused(self, marks: list[float]) -> None:
+        """A parameter has a gradient on every rank that holds it, or on none."""
+        for parameter, anywhere in zip(self._names, marks):
+            if not anywhere:
+                parameter.grad = None
+            elif parameter.grad is None and not parameter.is_meta and parameter not in self._sparse:
+                parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
 
-    def _average_whole(self, parameter: nn.Parameter) -> None:
-        sum_gradient(parameter, self.data_group)
-        if parameter.grad is not None:
-            parameter.grad /= self.data_ranks
+    def _sum_whole(self, parameters: list[nn.Parameter]) -> None:
+        """Reduce the gradients that FSDP does not."""
+        if self.data_ranks > 1:
+            self.sum_gradients(parameters, self.data_group)
+            for parameter in parameters:
+                if parameter.grad is not None:
+                    local(parameter.grad).div_(self.data_ranks)
+        if self._summed:
+            partial_sums = (parameter for parameter, name in self._names.items() if name in self._summed)
+            self.sum_gradients(partial_sums, self.mesh.get_group("tensor"))
+
+    def sum_gradients(self, parameters: Iterable[nn.Parameter], group: Any) -> None:
+        """Dense gradients travel in one message for each dtype."""
+        alike: dict[torch.dtype, list[Tensor]] = {}
+        for parameter in parameters:
+            if parameter in self._sparse:
+                sum_gradient(parameter, group)
+            elif parameter.grad is not None:
+                alike.setdefault(parameter.grad.dtype, []).append(local(parameter.grad))
+        for gradients in alike.values():
+            flat = flatten(gradients)
+            dist.all_reduce(flat, group=group)
+            scatter(flat, gradients)
 
     def _verify_plan(self) -> None:
         """A whole parameter between a colwise and a rowwise layer gets only a part of its gradient."""
-        whole = [p for p in self._trainable() if "tensor" not in _axes(p) and p.grad is not None]
-        norms = {self._names[p]: float(local(p.grad).norm()) for p in whole}  # type: ignore[arg-type]
+        norms = {
+            name: float(local(parameter.grad).to_dense().norm())
+            for parameter, name in self._names.items()
+            if parameter.grad is not None and "tensor" not in _axes(parameter)
+        }
         views = self.world.gather(((self.stage, self.data_rank), norms))
-        self._verified = True
+        # A step that overflowed shows nothing.
+        self._verified = all(norm < torch.inf for _, theirs in views for norm in theirs.values())
         first: dict[Any, dict[str, float]] = {}
         for peers, theirs in views:
             for name, norm in reversed(first.setdefault(peers, theirs).items()):
-                if abs(theirs.get(name, 0.0) - norm) > 1e-3 * norm:
+                if abs(theirs.get(name, 0.0) - norm) > 1e-3 * norm and self._verified:
                     raise RunError(
                         f"Under parallel.plan, the gradient of {name} differs between ranks. If it acts between a "
                         "colwise and a rowwise layer, give its module the style summed; otherwise pair those layers."
                     )
 
     def forward(self, task: Task, batch: Any) -> Any:
-        return self.holder(partial(task, self.model, batch))
+        result = self.holder(partial(task, self.model, batch))
+        self.units.end_pass()
+        return result
 
     def rest(self) -> None:
-        for unit in self._units:
-            unit.reshard()
+        self.units.reshard()
 
     def share(self, tensor: Tensor) -> Tensor:
         dist.broadcast(tensor, group=self.data_group, group_src=0)
@@ -180,7 +178,3 @@ def _axes(tensor: Any) -> set[str]:
         return set()
     pairs = zip(tensor.device_mesh.mesh_dim_names, tensor.placements)
     return {axis for axis, placement in pairs if not placement.is_replicate()}
-
-
-def _uses(module: nn.Module) -> Counter[nn.Parameter]:
-    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))

@@ -7,12 +7,13 @@ so shapes may vary, and FSDP, tensor parallel and train or eval mode keep workin
 import copy
 import inspect
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_flatten
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 
 from framework.core.errors import ConfigError, RunError, nearest, require
 from framework.core.tasks import call
@@ -32,20 +33,84 @@ class _Tracer(fx.Tracer):
         return not any(inner.startswith(f"{name}.") for inner in self.whole)
 
 
-class Stages:
-    def __init__(self, model: nn.Module, blocks: Sequence[str], points: Sequence[str]):
-        self.model, self.count = model, len(points) + 1
-        self.signature = inspect.signature(model.forward)
-        self.graphs = {training: self._trace([*blocks, *points], training) for training in (False, True)}
-        self.owners = {training: self._assign(graph, points) for training, graph in self.graphs.items()}
-        self.twin = copy.deepcopy(model).to("meta")  # undivided, to work out the shapes between stages
-        self._shapes: dict[Any, list[list[Tensor]]] = {}
+class Cut:
+    """One trace of the forward pass, with the stage of each node that depends on a module or a parameter.
 
-    def _trace(self, whole: Sequence[str], training: bool) -> fx.Graph:
+    The other nodes follow from the inputs alone, so any stage computes them for itself.
+    """
+
+    def __init__(self, model: nn.Module, graph: fx.Graph, points: Sequence[str]):
+        self.graph = graph
+        read = graph.find_nodes(op="get_attr")
+        self.parameters = {n for n in read if isinstance(operator.attrgetter(n.target)(model), nn.Parameter)}
+        self.owners: dict[fx.Node, int] = {}
+        stage, owners = 0, self.owners
+        for node in graph.nodes:
+            if node.op == "call_module" and stage < len(points) and f"{node.target}.".startswith(f"{points[stage]}."):
+                stage += 1
+            derived = any(source in owners or source in self.parameters for source in node.all_input_nodes)
+            if derived or node.op in ("call_module", "output"):
+                owners[node] = stage
+        if stage < len(points):
+            called = [str(node.target) for node in graph.find_nodes(op="call_module")]
+            raise ConfigError(
+                f"parallel.split_points: the model does not call {points[stage]} after the points before it. "
+                + nearest(points[stage], called)
+            )
+        self.crossing = [  # what each stage must pass to the next
+            [node for node, owner in owners.items() if owner <= cut and any(owners[user] > cut for user in node.users)]
+            for cut in range(len(points))
+        ]
+
+    def run(
+        self, stage: int | None, arguments: Mapping[str, Any], received: Sequence[Any], model: nn.Module
+    ) -> dict[fx.Node, Any]:
+        """The values of a stage's nodes, or with `None` of all."""
+        values = dict(zip(self.crossing[stage - 1], received)) if stage else {}
+        interpreter = fx.Interpreter(model, garbage_collect_values=False, graph=self.graph)
+        interpreter.env = values
+        for node, owner in self.owners.items():
+            if stage in (None, owner):
+                _compute(node, interpreter, arguments)
+        return values
+
+
+def _compute(node: fx.Node, interpreter: fx.Interpreter, arguments: Mapping[str, Any]) -> None:
+    for source in node.all_input_nodes:
+        if source not in interpreter.env:
+            _compute(source, interpreter, arguments)
+    is_input = node.op == "placeholder"
+    interpreter.env[node] = arguments[str(node.target).lstrip("*")] if is_input else interpreter.run_node(node)
+
+
+class Stages:
+    def __init__(self, model: nn.Module, blocks: Sequence[str], points: Sequence[str], device: torch.device):
+        self.model, self.blocks, self.points, self.count = model, blocks, points, len(points) + 1
+        self.signature = inspect.signature(model.forward)
+        # An undivided copy without memory, to work out the shapes between stages. Unlike meta tensors,
+        # fake ones follow autocast.
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+        tensors = (*model.parameters(), *model.buffers())
+        self._twin = copy.deepcopy(model, {id(tensor): self._like(tensor, device) for tensor in tensors}).eval()
+        self._cuts: dict[tuple[bool, tuple[str, ...]], Cut] = {}
+        self._shapes: dict[Any, list[list[Any]]] = {}
+        optional = tuple(name for name, each in self.signature.parameters.items() if each.default is None)
+        for training in (False, True):
+            for absent in ((), optional):
+                self._trace(training, absent)
+
+    def _like(self, tensor: Tensor, device: torch.device) -> Tensor:
+        with self._fake:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+
+    def _trace(self, training: bool, absent: tuple[str, ...]) -> Cut:
+        """A trace holds for one mode, and for one set of arguments that are None."""
+        if (training, absent) in self._cuts:
+            return self._cuts[training, absent]
         modes = {module: module.training for module in self.model.modules()}
         self.model.train(training)
         try:
-            return _Tracer(whole).trace(self.model)
+            graph = _Tracer([*self.blocks, *self.points]).trace(self.model, dict.fromkeys(absent))
         except Exception as error:
             raise ConfigError(
                 f"{type(self.model).__name__}.forward cannot be cut into stages, because torch.fx cannot trace "
@@ -54,86 +119,50 @@ class Stages:
         finally:
             for module, mode in modes.items():
                 module.training = mode
+        for name in vars(self.model).keys() - vars(self._twin).keys():  # tracing keeps constants on the model
+            setattr(self._twin, name, getattr(self.model, name))
+        return self._cuts.setdefault((training, absent), Cut(self.model, graph, self.points))
 
-    def _assign(self, graph: fx.Graph, points: Sequence[str]) -> dict[fx.Node, int]:
-        """The stage of each node that depends on a module or a parameter. Any stage can compute the rest."""
-        owners, stage = {}, 0
-        for node in graph.nodes:
-            inside = node.op == "call_module" and stage < len(points)
-            if inside and f"{node.target}.".startswith(f"{points[stage]}."):
-                stage += 1
-            reads_parameter = any(self._is_parameter(source) for source in node.all_input_nodes)
-            if (
-                node.op in ("call_module", "output")
-                or reads_parameter
-                or any(n in owners for n in node.all_input_nodes)
-            ):
-                owners[node] = stage
-        if stage < len(points):
-            called = [str(node.target) for node in graph.nodes if node.op == "call_module"]
-            raise ConfigError(
-                f"parallel.split_points: the model does not call {points[stage]} after the points before it. "
-                + nearest(points[stage], called)
-            )
-        return owners
+    def bind(self, inputs: Any) -> dict[str, Any]:
+        bound = call(self.signature.bind, inputs)
+        bound.apply_defaults()
+        return dict(bound.arguments)
 
-    def _is_parameter(self, node: fx.Node) -> bool:
-        return node.op == "get_attr" and isinstance(operator.attrgetter(str(node.target))(self.model), nn.Parameter)
+    def cut(self, inputs: Any) -> Cut:
+        return self._trace(self.model.training, tuple(name for name, each in self.bind(inputs).items() if each is None))
+
+    def _nodes(self, stage: int) -> Iterator[tuple[Cut, fx.Node]]:
+        return ((cut, node) for cut in self._cuts.values() for node, owner in cut.owners.items() if owner == stage)
 
     def modules(self, stage: int) -> dict[str, nn.Module]:
-        nodes = (node for node, owner in self.owners[True].items() if owner == stage and node.op == "call_module")
-        return {str(node.target): self.model.get_submodule(str(node.target)) for node in nodes}
+        called = (str(node.target) for _, node in self._nodes(stage) if node.op == "call_module")
+        return {name: self.model.get_submodule(name) for name in called}
 
     def names(self, stage: int) -> set[str]:
         """The parameters and buffers that a stage uses."""
-        names: set[str] = set()
-        for owners in self.owners.values():
-            for node in (node for node, owner in owners.items() if owner == stage):
-                if node.op == "call_module":
-                    names |= tensor_names(self.model.get_submodule(str(node.target)), str(node.target))
-                names |= {str(source.target) for source in node.all_input_nodes if self._is_parameter(source)}
-        return names
+        read = {str(n.target) for cut, node in self._nodes(stage) for n in node.all_input_nodes if n in cut.parameters}
+        return read.union(*(tensor_names(module, name) for name, module in self.modules(stage).items()))
 
-    def crossing(self, stage: int) -> list[fx.Node]:
-        """What `stage` must pass to the next one."""
-        owners = self.owners[self.model.training]
-        return [n for n, owner in owners.items() if owner <= stage and any(owners[user] > stage for user in n.users)]
-
-    def run(self, stage: int | None, inputs: Any, received: Sequence[Any], model: nn.Module) -> dict[fx.Node, Any]:
-        """The values of a stage's nodes, or with `None` of all."""
-        graph, owners = self.graphs[self.model.training], self.owners[self.model.training]
-        bound = call(self.signature.bind, inputs)
-        bound.apply_defaults()
-        values = dict(zip(self.crossing(stage - 1), received)) if stage else {}
-        interpreter = fx.Interpreter(model, garbage_collect_values=False, graph=graph)
-        interpreter.env = values
-
-        def compute(node: fx.Node) -> None:
-            for source in node.all_input_nodes:
-                if source not in values:
-                    compute(source)
-            is_input = node.op == "placeholder"
-            values[node] = bound.arguments[str(node.target).lstrip("*")] if is_input else interpreter.run_node(node)
-
-        for node, owner in owners.items():
-            if stage in (None, owner):
-                compute(node)
-        return values
-
-    def output(self, values: Mapping[fx.Node, Any]) -> Any:
-        return values[self.graphs[self.model.training].output_node()]
+    def read_directly(self) -> set[str]:
+        """The parameters and buffers that the forward pass uses without calling their module."""
+        read = {str(node.target) for cut in self._cuts.values() for node in cut.graph.find_nodes(op="get_attr")}
+        return read & tensor_names(self.model)
 
     def shapes(self, inputs: Any) -> list[list[Any]]:
-        """For each cut, what crosses it, with meta tensors for tensors. Every rank works this out alone."""
-        leaves = tree_flatten(dict(inputs) if isinstance(inputs, Mapping) else inputs)[0]
-        key = (self.model.training, *(leaf.shape if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves))
+        """For each cut, what crosses it, with fake tensors for tensors. Every rank works this out alone."""
+        cut, arguments = self.cut(inputs), self.bind(inputs)
+        key = (
+            cut,
+            *((each.shape, each.dtype) if isinstance(each, Tensor) else repr(each) for each in tree_leaves(arguments)),
+        )
         if key not in self._shapes:
+            fakes = map_tensors(arguments, lambda tensor: self._like(tensor, tensor.device))
             try:
-                with torch.no_grad():
-                    values = self.run(None, map_tensors(inputs, lambda tensor: tensor.to("meta")), (), self.twin.eval())
+                with torch.no_grad(), self._fake:
+                    values = cut.run(None, fakes, (), self._twin)
             except Exception as error:
                 raise RunError(f"A pipeline needs shapes that follow from the inputs' shapes alone: {error}") from error
-            self._shapes[key] = [[values[node] for node in self.crossing(cut)] for cut in range(self.count - 1)]
+            self._shapes[key] = [[values[node] for node in nodes] for nodes in cut.crossing]
         return self._shapes[key]
 
 
