@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoint import manifest
-from framework.checkpoint.keys import map_keys
+from framework.checkpoint.keys import map_keys, select
 from framework.checkpoint.reader import Checkpoint
 from framework.checkpoint.store import newest_intact, open_checkpoint, path_of
 from framework.checkpoint.weights import ModelState, export, locate, read_weights
-from framework.core.catalog import as_list
-from framework.core.errors import DamagedFileError, require
+from framework.core.errors import ConfigError, DamagedFileError, require
 from framework.core.files import new_directory
 from framework.distributed.world import World
 from framework.engine.run import Run
@@ -36,32 +35,47 @@ def choose(directory: Path, use: str, world: World) -> tuple[Checkpoint, str]:
 
 
 def load_source(run: Run) -> None:
-    """Load each source in turn. `load.keys` and `load.missing` are about the first."""
-    settings, world = run.settings, run.world
+    """Load each source in turn. `load.keys` and `load.missing` are about the first; later ones may be partial."""
+    settings, model = run.settings, ModelState(run.model)
     sources = [settings.source] if isinstance(settings.source, str | Path) else settings.source or []
+    require(
+        sources or not (any(settings.load_keys.values()) or settings.load_missing),
+        "load.keys and load.missing have no effect without a source.",
+    )
+    names = [*model.tensors, *model.aliases]
+    try:
+        excused = select(names, settings.load_missing)
+    except ConfigError as error:
+        raise ConfigError(f"load.missing: {error}") from error
     for number, source in enumerate(map(str, sources)):
-        world.lead(lambda source=source: locate(source))  # type: ignore[misc]  # one download
-        path, optional, extra = locate(source), as_list(settings.load_missing) if number == 0 else [], None
-        require(path.resolve() != run.directory.resolve(), "A run cannot be its own source. Did you mean resume=DIR?")
-        require(not (path / "sweep.json").exists(), f"{path} is a sweep. Give the directory of one of its runs.")
-        tensors: dict[str, Any]
-        if (path / "checkpoints").is_dir() or (path / manifest.NAME).exists():
-            if (path / manifest.NAME).exists():
-                saved, run.loaded = open_checkpoint(path, world), source
-            else:
-                saved, which = choose(path, settings.checkpoint_use, world)
-                run.loaded = f"{which} of {source}"
-            shared, tensors = saved.shared(), saved.weights(averaged=True)
-            require(
-                number or not (shared["omitted"] and shared["had_source"]),
-                f"{source} saved only its trainable parameters. Give its own source first: source=[BASE,DIR].",
-            )
-            optional, extra = [*optional, *shared["omitted"]], shared["extra"]
-        else:
-            tensors, run.loaded = (read_weights(path / "weights" if (path / "weights").is_dir() else path), source)
-            optional = optional if number == 0 else ["*"]
-        mapped = map_keys(tensors, settings.load_keys) if number == 0 else tensors
-        ModelState(run.model).load(mapped, source, optional, extra)
+        tensors, shared = _open(source, run)
+        omitted, extra = shared.get("omitted", []), shared.get("extra")
+        if number:
+            model.load(tensors, source, names, extra)
+            continue
+        require(
+            not (omitted and shared["had_source"]),
+            f"{source} saved only its trainable parameters. Give its own source first: source=[BASE,DIR].",
+        )
+        if omitted and (seed := shared["identity"]["seed"]) != settings.seed:
+            log.warning("%s did not save its frozen parameters. If they began as random, set seed=%s.", source, seed)
+        model.load(map_keys(tensors, settings.load_keys), source, {*excused, *omitted}, extra)
+
+
+def _open(source: str, run: Run) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A source's tensors, and the shared state of its checkpoint if it has one. Notes in the run which it was."""
+    run.world.lead(lambda: locate(source))  # so that there is one download
+    path, run.loaded = locate(source), source
+    require(path.resolve() != run.directory.resolve(), "A run cannot be its own source. Did you mean resume=DIR?")
+    require(not (path / "sweep.json").exists(), f"{path} is a sweep. Give the directory of one of its runs.")
+    if (path / manifest.NAME).exists():
+        saved = open_checkpoint(path, run.world)
+    elif (path / "checkpoints").is_dir():
+        saved, which = choose(path, run.settings.checkpoint_use, run.world)
+        run.loaded = f"{which} of {source}"
+    else:
+        return read_weights(path / "weights" if (path / "weights").is_dir() else path), {}
+    return saved.weights(averaged=True), saved.shared()
 
 
 def load_evaluated(run: Run, saved: Checkpoint) -> None:
