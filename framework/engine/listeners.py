@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from framework.core.directives import Directive
@@ -88,6 +89,13 @@ class Listeners:
             facts = {"loss": loss, "weight": outcome.weight, "grad_norm": outcome.grad_norm, "lr": outcome.rates[0]}
             self.emit(StepDone, applied=outcome.reason is None, reason=outcome.reason, **facts)
         run.logbook.write_notes()
+
+    def close(self) -> None:
+        """Let callbacks undo what they did to the process or the model, however the run ends."""
+        with ExitStack() as stack:
+            for callback in self.callbacks.values():
+                if hasattr(callback, "close"):
+                    stack.callback(callback.close)
 
     def collect(self) -> list[tuple[str, Directive]]:
         """Every rank's answers, each once. All ranks must call this together."""

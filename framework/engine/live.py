@@ -35,11 +35,11 @@ _IN_OPTIMIZER = {"weight_decay": "weight_decay", "eps": "eps", "momentum": "mome
 _IN_OPTIMIZER |= dict.fromkeys(("betas", "beta1", "beta2"), "betas")
 
 
-def check_bounds(bounds: Mapping[str, Sequence[float]]) -> None:
+def check_bounds(bounds: Mapping[str, Sequence[float]], key: str = "bounds") -> None:
     for name, pair in bounds.items():
-        require_choice("The key in bounds", name, BOUNDS)
+        require_choice(f"The key in {key}", name, BOUNDS)
         numbers = isinstance(pair, list | tuple) and all(isinstance(each, int | float) for each in pair)
-        require(numbers and len(pair) == 2 and pair[0] <= pair[1], f"bounds.{name} must be [lowest, highest].")
+        require(numbers and len(pair) == 2 and pair[0] <= pair[1], f"{key}.{name} must be [lowest, highest].")
 
 
 class Live:
@@ -78,6 +78,7 @@ class Live:
     def checked(self, key: str, value: Any) -> Any:
         """The value as it would be set. Changes nothing."""
         group, _, name = str(key).rpartition(".")
+        require(group or name == key, f"{key} names no group. Write {name} or GROUP.{name}.")
         known = [*GROUP_BOUNDS, "betas", *(() if group else _OF_THE_RUN)]
         hint = "Did you mean lr_scale?" if name == "lr" else nearest(name, known)
         require(name in known, f"{key} cannot be changed while running. {hint}")
@@ -198,7 +199,7 @@ class Live:
         name, targets = self._targets(key)
         if name in _IN_OPTIMIZER:
             return repr([run.optimizers.initial[number][_IN_OPTIMIZER[name]] for number in targets])
-        own = {"duration": run.stage.duration, "batch_size": run.data.batch_size}
+        own: dict[str, Any] = {"duration": run.stage.duration, "batch_size": run.data.batch_size}
         own |= {"accumulation": getattr(run.settings.accumulation, "steps", None)}
         return repr(own.get(name, getattr(run.settings.clipping, "max_norm", None) if name == "clip_norm" else None))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from framework.checkpoint.store import steps_in
+from framework.checkpoint.store import Checkpoints, steps_in
 from framework.core import directives as ask
 from framework.core.errors import ConfigError, RunError
 from framework.engine.run import Run
@@ -29,8 +29,8 @@ class Orders:
 
 
 class Steering:
-    def __init__(self, run: Run):
-        self.run = run
+    def __init__(self, run: Run, checkpoints: Checkpoints | None = None):
+        self.run, self.checkpoints = run, checkpoints
         # What the loop is to do after this step.
         self.save = self.evaluate = False
         self.keepers: list[str] = []
@@ -96,29 +96,34 @@ class Steering:
             try:
                 if isinstance(directive, too_late):
                     raise ConfigError("The moment for it has passed. Return it from on_gradients_unscaled.")
-                claim = self._claim(directive)
+                decided = self._claims(directive)
             except ConfigError as error:
                 raise RunError(f"{name} asked for {_describe(directive)}, which is refused. {error}") from error
-            if claim and (rival := claims.setdefault(claim[0], (name, claim[1])))[1] != claim[1]:
-                raise RunError(f"{rival[0]} and {name} conflict over {claim[0]}: {rival[1]!r} against {claim[1]!r}.")
+            for matter, value in decided.items():
+                rival, theirs = claims.setdefault(matter, (name, value))
+                if theirs != value:
+                    raise RunError(f"{rival} and {name} conflict over {matter}: {theirs!r} against {value!r}.")
 
-    def _claim(self, directive: ask.Directive) -> tuple[str, Any] | None:
-        """Check one directive, and say what it decides, if another could decide that otherwise."""
+    def _claims(self, directive: ask.Directive) -> dict[str, Any]:
+        """Check one directive, and say what it decides that another could decide otherwise."""
         if isinstance(directive, ask.Set):
-            return directive.key, self.run.live.checked(directive.key, directive.value)
+            key, value = directive.key, self.run.live.checked(directive.key, directive.value)
+            return {f"{key[:-1]}1": value[0], f"{key[:-1]}2": value[1]} if key.endswith("betas") else {key: value}
         if isinstance(directive, ask.OverrideClipping):
             limit = directive.max_norm
             if limit is not None and not (isinstance(limit, int | float) and 0 < limit < math.inf):
                 raise ConfigError("max_norm must be above 0, or None.")
-            return "clipping", limit
+            return {"clipping": limit}
         if isinstance(directive, ask.DropGradients):
             self.run.catalog.select(directive.patterns)
         if isinstance(directive, ask.RollBack):
-            kept = {*steps_in(self.run.directory / "checkpoints"), *self.run.protected()}
+            if self.checkpoints:
+                self.checkpoints.wait()  # a save in flight adds one and prunes another, and ranks must agree
+            kept = self.run.world.lead(lambda: steps_in(self.run.directory / "checkpoints"))
             if not kept or (directive.step is not None and directive.step not in kept):
-                raise ConfigError(f"There is no such checkpoint. Those kept are of the steps {sorted(kept)}.")
-            return "rolling back", directive.step
-        return None
+                raise ConfigError(f"There is no such checkpoint. Those kept are of the steps {kept}.")
+            return {"rolling back": directive.step}
+        return {}
 
     def _log(self, name: str, directive: Any, step: int) -> None:
         self._count += 1

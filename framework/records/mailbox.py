@@ -1,15 +1,19 @@
 """How `framework.control` talks to a live run: request and reply files in the run's `control` folder."""
 
+import logging
+import re
 import time
 import uuid
 from pathlib import Path
 from typing import Any
 
-from framework.core.errors import DamagedFileError
-from framework.core.files import read_object, write_json
+from framework.core.errors import DamagedFileError, RunError
+from framework.core.files import read_object, write_json, writing
 
+log = logging.getLogger(__name__)
 ACTIONS = ("save", "evaluate", "stop", "status")
 _LIMIT = 2**16
+_REQUEST = re.compile(r"[\w-]{1,64}\.request", re.ASCII)
 
 
 class Mailbox:
@@ -18,7 +22,8 @@ class Mailbox:
 
     def send(self, changes: dict[str, Any], actions: list[str]) -> str:
         name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
-        self.folder.mkdir(exist_ok=True)
+        with writing(self.folder):
+            self.folder.mkdir(exist_ok=True)
         write_json(self.folder / f"{name}.request", {"set": changes, "do": actions})
         return name
 
@@ -39,7 +44,9 @@ class Mailbox:
         return reply
 
     def waiting(self) -> list[Path]:
-        return sorted(path for path in self.folder.glob("*.request") if not path.is_dir())
+        return sorted(
+            path for path in self.folder.glob("*.request") if _REQUEST.fullmatch(path.name) and path.is_file()
+        )
 
     def receive(self) -> list[dict[str, Any]]:
         """The well-formed requests, each with its `id`. The others are answered with what is wrong."""
@@ -56,7 +63,10 @@ class Mailbox:
         return requests
 
     def reply(self, name: str, answer: dict[str, Any]) -> None:
-        write_json(self.folder / f"{name}.reply", answer)
+        try:
+            write_json(self.folder / f"{name}.reply", answer)
+        except RunError as error:  # no reason to end the run
+            log.warning("A control request could not be answered. %s", error)
 
 
 def read_request(path: Path) -> dict[str, Any]:
@@ -67,4 +77,7 @@ def checked_request(request: Any, path: Path) -> dict[str, Any]:
     changes, actions = (request.get("set"), request.get("do")) if isinstance(request, dict) else (None, None)
     if not (isinstance(changes, dict) and isinstance(actions, list) and all(each in ACTIONS for each in actions)):
         raise DamagedFileError(f"{path} must hold `set`, a mapping, and `do`, a list of {', '.join(ACTIONS)}.")
+    for key, value in changes.items():
+        if any(isinstance(each, list | dict) for each in (value if isinstance(value, list) else [value])):
+            raise DamagedFileError(f"{key} must be a number, a duration or a list of numbers.")
     return {"set": changes, "do": actions}
