@@ -2,70 +2,80 @@
 
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from framework.core.files import writing
 from framework.core.loss import Histogram
 from framework.trackers.tracker import Tracker, Tracking
 
+_OUTCOMES = {"completed": "STATUS_SUCCESS", "stopped": "STATUS_SUCCESS", "failed": "STATUS_FAILURE"}
+
+
+class _EventFile:
+    def __init__(self, path: Path):
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self.path, self.event = path, Event
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            path.unlink(missing_ok=True)  # a TensorBoard that has the old one open must not read on into the new
+            self.file = path.open("wb")
+        self._records = RecordWriter(self.file)
+        self.put(Event(file_version="brain.Event:2"))
+
+    def put(self, event: Any) -> None:
+        event.wall_time = time.time()
+        with writing(self.path):
+            self._records.write(event.SerializeToString())
+            self.file.flush()
+
+
+def _as_hyperparameter(value: Any) -> dict[str, Any]:
+    if isinstance(value, bool):
+        return {"bool_value": value}
+    return {"number_value": value} if isinstance(value, int | float) else {"string_value": str(value)}
+
 
 class TensorBoard(Tracker):
     """Writes a row as one event, where torch's SummaryWriter would queue one for each value."""
 
     def open(self, run: Tracking) -> None:
-        from tensorboard.compat.proto import event_pb2
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        self.event = event_pb2.Event
         folder = run.directory / "tensorboard"
-        # TensorBoard reads files in the order of their names, and clocks differ between machines.
-        self.path = folder / f"events.out.tfevents.{len(list(folder.glob('events.*'))):010d}.framework"
-        with writing(self.path):
-            folder.mkdir(exist_ok=True)
-            self._file = self.path.open("wb")
-        self._records = RecordWriter(self._file)
-        self._put(self.event(file_version="brain.Event:2"))
+        # TensorBoard reads files in the order of their names, and believes the first hyperparameters that it
+        # meets. So they have a file that sorts first, which each start replaces.
+        self._session = _EventFile(folder / "events.out.tfevents.0.hparams")
+        # One null would turn a column of numbers into text. With no group named, each run is a row of its own.
+        values = {key: _as_hyperparameter(value) for key, value in run.hyperparameters.items() if value is not None}
+        self._describe("session_start_info", hparams=values)
+        # These are numbered, because clocks differ between machines.
+        number = len(list(folder.glob("events.*.framework")))
+        self._events = _EventFile(folder / f"events.out.tfevents.{number:010d}.framework")
         # This hides the steps that an earlier start logged after its checkpoint.
-        self._put(self.event(step=run.step and run.step + 1, session_log={"status": event_pb2.SessionLog.START}))
-        self._put_hyperparameters(run)
+        self._events.put(self._events.event(step=run.step and run.step + 1, session_log={"status": "START"}))
 
-    def _put(self, event: Any) -> None:
-        event.wall_time = time.time()
-        with writing(self.path):
-            self._records.write(event.SerializeToString())
-            self._file.flush()
+    def _describe(self, kind: str, **content: Any) -> None:
+        from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-    def _put_hyperparameters(self, run: Tracking) -> None:
-        from tensorboard.plugins.hparams import plugin_data_pb2
-
-        data = plugin_data_pb2.HParamsPluginData()
-        data.session_start_info.group_name = run.directory.name
-        for key, value in run.hyperparameters.items():
-            entry = data.session_start_info.hparams[key]
-            if isinstance(value, bool):
-                entry.bool_value = value
-            elif isinstance(value, int | float):
-                entry.number_value = value
-            else:
-                entry.string_value = str(value)
-        event = self.event(step=run.step)
-        value = event.summary.value.add(tag="_hparams_/session_start_info")
-        value.metadata.plugin_data.plugin_name = "hparams"
-        value.metadata.plugin_data.content = data.SerializeToString()
-        self._put(event)
+        data = {"plugin_name": "hparams", "content": HParamsPluginData(**{kind: content}).SerializeToString()}
+        value = {"tag": f"_hparams_/{kind}", "metadata": {"plugin_data": data}}
+        self._session.put(self._session.event(summary={"value": [value]}))
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        event = self.event(step=step)
+        event = self._events.event(step=step)
         for tag, value in values.items():
             event.summary.value.add(tag=tag, simple_value=value)
-        self._put(event)
+        self._events.put(event)
 
     def histograms(self, step: int, values: Mapping[str, Histogram]) -> None:
-        event = self.event(step=step)
+        event = self._events.event(step=step)
         for tag, each in values.items():
             histogram = {"min": each.edges[0], "max": each.edges[-1], "num": sum(each.counts)}
             event.summary.value.add(tag=tag, histo={**histogram, "bucket_limit": each.edges[1:], "bucket": each.counts})
-        self._put(event)
+        self._events.put(event)
 
     def close(self, status: str) -> None:
-        self._file.close()
+        with self._events.file, self._session.file:
+            if status in _OUTCOMES:
+                self._describe("session_end_info", status=_OUTCOMES[status])
