@@ -1,6 +1,13 @@
 "use strict";
 
-const AXIS = { gridcolor: "#eef0f4", zeroline: false, automargin: true, exponentformat: "e", title: { standoff: 6 } };
+const AXIS = {
+  gridcolor: "#eef0f4",
+  zeroline: false,
+  automargin: true,
+  exponentformat: "e",
+  minorloglabels: "complete",
+  title: { standoff: 6 },
+};
 const TEMPLATE = {
   layout: {
     margin: { l: 40, r: 10, t: 10, b: 36 },
@@ -8,8 +15,8 @@ const TEMPLATE = {
     showlegend: false,
     hovermode: "closest",
     hoverlabel: { bgcolor: "white", font: { color: "#1f2937" } },
-    xaxis: { ...AXIS, minorloglabels: "complete" },
-    yaxis: { ...AXIS, minorloglabels: "complete" },
+    xaxis: AXIS,
+    yaxis: AXIS,
   },
 };
 // Naming the buttons leaves out any that would upload the plot.
@@ -31,6 +38,14 @@ function emphasised(trace) {
   return { ...trace, line: { color: trace.line.width < 1 ? "#1f2937" : trace.line.color, width: 2.2 } };
 }
 
+// Over one or two decades plotly labels every digit, and the labels collide. "D2" keeps 1, 2 and 5.
+function verticalAxis(data, logarithmic) {
+  if (!logarithmic) return { type: "linear" };
+  const logs = data.flatMap((trace) => trace.y).filter((y) => y > 0).map(Math.log10).sort((a, b) => a - b);
+  const decades = logs.at(-1) - logs[0];
+  return decades > 0.7 && decades < 3 ? { type: "log", dtick: "D2" } : { type: "log" };
+}
+
 function load(figure) {
   const content = JSON.parse(figure.querySelector("script").textContent);
   const axis = content.layout.yaxis;
@@ -40,8 +55,9 @@ function load(figure) {
   const label = figure.querySelector("figcaption").appendChild(document.createElement("label"));
   const box = Object.assign(document.createElement("input"), { type: "checkbox", checked: axis.type === "log" });
   label.append(box, "log");
+  content.layout.yaxis = verticalAxis(content.data, box.checked);
   box.onchange = () => {
-    content.layout.yaxis = { type: box.checked ? "log" : "linear" };
+    content.layout.yaxis = verticalAxis(content.data, box.checked);
     draw(figure);
   };
   return content;
@@ -61,7 +77,11 @@ const observer = new IntersectionObserver((entries) => {
     if (isIntersecting && !current.has(target)) setTimeout(draw, 0, target);
   }
 }, { rootMargin: "200px" });
-document.querySelectorAll("figure").forEach((figure) => observer.observe(figure));
+for (const figure of document.querySelectorAll("figure")) {
+  // The observer's first call comes after the page has loaded, which is too late for a screenshot tool.
+  if (!figure.closest("details") && figure.getBoundingClientRect().top < innerHeight) draw(figure);
+  observer.observe(figure);
+}
 
 addEventListener("beforeprint", () => document.querySelectorAll("figure").forEach(draw));
 

@@ -64,9 +64,8 @@ def _section(title: str, content: str) -> str:
 
 def _label(comparison: Comparison, configuration: Configuration) -> str:
     run = configuration.runs[0]
-    if not run.settings or not 0 < len(comparison.keys) <= 3:
-        return run.name
-    return " ".join(f"{key}={tables.cell(run, key)}" for key in comparison.keys)
+    keys = comparison.keys if len(comparison.keys) <= 3 else [key for key in comparison.keys if key in run.swept]
+    return " ".join(f"{key}={tables.cell(run, key)}" for key in keys) if keys and run.settings else run.name
 
 
 def _legend(comparison: Comparison) -> str:
@@ -112,13 +111,13 @@ def _layers(plots: Plots) -> str:
 
 def page(comparison: Comparison, title: str) -> str:
     plots, title = Plots(comparison), escape(tables.clipped(title, 120))
-    curves = _legend(comparison) + _grid([*plots.curves, *plots.rates]) if plots.curves or plots.rates else ""
+    curves = _legend(comparison) + _grid(plots.curves) if plots.curves else ""
     sections = [
         _rankings(comparison, plots),
         _section("Curves and learning rate", curves + "".join(map(_note, plots.notes))),
         _section("The objective against each setting", _grid(plots.effects)),
-        _section("Layers", _layers(plots)),
         _section("Settings that differ", _settings(comparison, plots)),
+        _section("Layers", _layers(plots)),
     ]
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">

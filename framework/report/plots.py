@@ -10,7 +10,7 @@ from framework.report.runs import Run
 
 _MOST_RUNS = 200
 _MOST_UNRANKED = 40  # of those, where ranked runs compete for the room
-_MOST_FIGURES = 24  # in a section
+_MOST_FIGURES = 30  # in a section
 _MOST_HEATMAP_RUNS = 4
 _POINTS_IN_FIGURE = 24_000
 _POINTS_IN_CURVE = 1000
@@ -24,15 +24,15 @@ class Plots:
         points = self._read(self._choose(comparison))
 
         objectives = [ranking.objective.metric for ranking in comparison.rankings]
-        rates = [name for name in points if name.split("/")[0] == "lr"]
+        rates = [name for name in points if figures.is_rate(name)]
         metrics = sorted(
             (name for name in points if name not in (*rates, "epoch")),
             key=lambda name: (name not in objectives, name != "train/loss", not name.startswith(("val/", "train/"))),
         )
-        if hidden := len(metrics[_MOST_FIGURES:]):
+        shown = [*metrics[:_MOST_FIGURES], *rates[:_MOST_FIGURES]]
+        if hidden := len(metrics) + len(rates) - len(shown):
             self.notes.append(f"{hidden:,} more metrics are not plotted.")
-        self.curves = [figures.curves(name, points[name], self.places) for name in metrics[:_MOST_FIGURES]]
-        self.rates = [figures.curves(name, points[name], self.places, linear=True) for name in rates[:_MOST_FIGURES]]
+        self.curves = [figures.curves(name, points[name], self.places) for name in shown]
         keys = [key for key in comparison.keys if key != "trial"] or ["seed"]
         effects = (figures.effect(ranking, key, self.places) for ranking in comparison.rankings for key in keys)
         self.effects = [figure for figure in effects if figure][:_MOST_FIGURES]

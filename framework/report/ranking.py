@@ -86,9 +86,15 @@ class Comparison:
         seeded = {key for run in self.runs for key in run.seeded}
         causes = [key for key in self.swept if key not in ("seed", "trial")]
         cases = [text([run.setting(key) for key in causes]) for run in self._configured]
+        sweeps = [str(run.directory.parent if run.swept else run.directory) for run in self._configured]
+
+        def decided_by(groups: list[str], key: str) -> bool:
+            pairs = {(group, text(run.setting(key))) for group, run in zip(groups, self._configured)}
+            return len(pairs) == len(set(groups))
 
         def follows(key: str) -> bool:
-            return len({(case, text(run.setting(key))) for case, run in zip(cases, self._configured)}) == len({*cases})
+            # What differs only from one sweep to the next goes along with the swept values by accident.
+            return decided_by(cases, key) and not decided_by(sweeps, key)
 
         return [key for key in self.differing if key not in seeded and (key in self.swept or not follows(key))]
 

@@ -34,7 +34,7 @@ class Run:
     metrics: dict[str, float | None] = field(default_factory=dict)
     objective: Objective | None = None
     value: float | None = None  # of the objective; so far, if the run is not finished
-    checkpoint: str = ""  # best or last: where the value comes from
+    checkpoint: str = ""  # where the value comes from: best, last, or an evaluation's source
 
     @property
     def finished(self) -> bool:
@@ -96,6 +96,8 @@ def _read_outcome(run: Run) -> None:
         settings = {"objective.metric": result.best["metric"], "objective.direction": result.best["direction"]}
     run.objective, run.value = score(result, settings)
     run.checkpoint = "best" if result.best and settings.get("checkpoint.use", "best") == "best" else "last"
+    if settings.get("mode") == "evaluate":
+        run.checkpoint = "source"
     if run.finished and run.value is None:
         metric = run.objective.metric
         run.reason = f"its {metric} is not finite" if metric in run.metrics else f"it has no {metric}"

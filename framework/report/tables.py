@@ -42,9 +42,9 @@ def tally(comparison: Comparison) -> str:
 
 def heading(ranking: Ranking) -> str:
     used = {run.checkpoint for run in ranking.runs}
-    where = f"{used.pop()} checkpoint" if len(used) == 1 else "best or last checkpoint, as the table says"
+    where = f"each run's {used.pop()} checkpoint" if len(used) == 1 else "the checkpoint that the table names"
     first = "lowest" if ranking.objective.direction == "min" else "highest"
-    return f"Ranked by {ranking.objective.metric}, {first} first, at each run's {where}"
+    return f"Ranked by {ranking.objective.metric}, {first} first, at {where}"
 
 
 def ranking_table(comparison: Comparison, ranking: Ranking) -> Table:
