@@ -44,5 +44,9 @@ def compile_blocks(model: nn.Module, blocks: dict[str, nn.Module], mode: bool | 
     require_choice("compile", mode, COMPILE_MODES)
     composite = [block for block in blocks.values() if next(block.children(), None) is not None]
     by_block = divided or (composite and mode in (True, "max-autotune-no-cudagraphs"))
+    require(
+        blocks or not divided,
+        f"A divided model compiles by block, but {type(model).__name__} repeats none. Name them in parallel.blocks.",
+    )
     for module in list(blocks.values()) if by_block else [model]:
         module.compile(mode=None if mode is True else mode)

@@ -61,6 +61,8 @@ class Cut:
             [node for node, owner in owners.items() if owner <= cut and any(owners[user] > cut for user in node.users)]
             for cut in range(len(points))
         ]
+        for point, nodes in zip(points, self.crossing):
+            require(nodes, f"parallel.split_points: nothing comes before {point}, so a stage would be empty.")
 
     def run(
         self, stage: int | None, arguments: Mapping[str, Any], received: Sequence[Any], model: nn.Module

@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from framework.core.catalog import find_modules
 from framework.core.errors import require
+from framework.core.trees import is_sharded
 from framework.parallel.deferred import tensor_names
 
 
@@ -25,6 +26,8 @@ def divide_layers(model: nn.Module, mesh: Any, plan: Mapping[str, str | None]) -
             where = f"parallel.plan: {name}"
             require(isinstance(module, nn.Linear | nn.Embedding), f"{where} is not a Linear or an Embedding.")
             weight: Any = module.weight
+            require(not is_sharded(weight), f"{where} is named twice.")
+            require(not getattr(module, "sparse", False), f"{where} has sparse gradients, so it cannot be divided.")
             require(uses[id(weight)] == 1, f"{where} shares its weight with another layer, so it cannot be divided.")
             embedding, by_column = isinstance(module, nn.Embedding), str(style).startswith("colwise")
             width = weight.shape[0 if by_column != embedding else 1]

@@ -1,5 +1,7 @@
 """FSDP's units: the modules whose parameters are gathered together, and what FSDP needs to be safe on them."""
 
+import ctypes
+import platform
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -16,6 +18,7 @@ from framework.distributed.world import World
 from framework.parallel.replicated import sparse_parameters
 
 _END = -1
+_M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
 def unshardable(model: nn.Module) -> set[nn.Parameter]:
@@ -51,6 +54,8 @@ class Units:
             self._shard(module, whole, reshard_after_forward=True)
             module.register_forward_pre_hook(partial(self._announce, len(self._names)), prepend=True)
             self._names.append(name)
+        if modules and self.mesh.device_type == "cpu":
+            _return_freed_memory()
 
     def add_root(self, module: nn.Module, whole: set[nn.Parameter]) -> None:
         """Shard what is left. It stays gathered from the forward pass to the backward pass."""
@@ -107,10 +112,17 @@ class Units:
             module.reshard()
 
 
+def _return_freed_memory() -> None:
+    """glibc keeps what FSDP frees, in holes between the shards, until a rank is as large as the whole model."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
+
+
 def _group(module: Any) -> Any:
     return module._get_fsdp_state()._fsdp_param_group
 
 
+@torch.compiler.disable
 def _copy_views(module: nn.Module, inputs: Any, outputs: Any) -> Any:
     """An in-place operation on a view, such as a Linear's output, would drop FSDP's backward hook."""
 
