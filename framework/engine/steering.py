@@ -29,7 +29,7 @@ class Orders:
 
 
 class Steering:
-    def __init__(self, run: Run, checkpoints: Checkpoints | None = None):
+    def __init__(self, run: Run, checkpoints: Checkpoints):
         self.run, self.checkpoints = run, checkpoints
         # What the loop is to do after this step.
         self.save = self.evaluate = False
@@ -117,9 +117,8 @@ class Steering:
         if isinstance(directive, ask.DropGradients):
             self.run.catalog.select(directive.patterns)
         if isinstance(directive, ask.RollBack):
-            if self.checkpoints:
-                self.checkpoints.wait()  # a save in flight adds one and prunes another, and ranks must agree
-            kept = self.run.world.lead(lambda: steps_in(self.run.directory / "checkpoints"))
+            self.checkpoints.wait()  # a save in flight adds one and prunes another, and ranks must agree
+            kept = self.run.world.lead(lambda: steps_in(self.checkpoints.directory))
             if not kept or (directive.step is not None and directive.step not in kept):
                 raise ConfigError(f"There is no such checkpoint. Those kept are of the steps {kept}.")
             return {"rolling back": directive.step}

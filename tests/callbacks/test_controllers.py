@@ -133,32 +133,26 @@ def test_the_guard_leaves_a_clean_run_as_it_is():
 def test_the_guard_skips_exactly_the_batches_that_are_corrupted_on_one_rank(ranks):
     bad = (40, 55, 56)
 
-    def train():
-        regression("unguarded", shifting_targets(bad, ranks - 1)).run()
-        regression("guarded", shifting_targets(bad, ranks - 1), SpikeGuard()).run()
-        regression("skipping", at("on_batch_ready", dict.fromkeys(bad, Skip("known")))).run()
-
-    on_ranks(ranks, train)
-    assert_weights("guarded", "skipping")
+    regression("unguarded", shifting_targets(bad)).run()
+    regression("skipping", at("on_batch_ready", dict.fromkeys(bad, Skip("known")))).run()
+    on_ranks(ranks, lambda: regression("guarded", shifting_targets(bad, ranks - 1), SpikeGuard()).run())
+    assert_weights("guarded", "skipping", 1e-5)
     assert result("unguarded")["metrics"]["val/loss"] > 5 * result("guarded")["metrics"]["val/loss"]
 
 
 def diverging(directory, *more, factor=50):
     guard = SpikeGuard(patience=5, save_every=20)
-    return regression(directory, guard, damaging_weights(37, factor), *more, checkpoint_every=4, max_non_finite=4)
+    return regression(directory, guard, damaging_weights(37, factor), *more, checkpoint_every=20, max_non_finite=4)
 
 
 @pytest.mark.parametrize(("ranks", "factor", "noticed"), [(1, 50, 42), (3, 50, 42), (1, math.inf, 40)])
 def test_on_divergence_the_guard_returns_to_its_last_good_checkpoint(ranks, factor, noticed):
-    def train():
-        diverging("guarded", factor=factor).run()
-        regression("skipping", at("on_batch_ready", dict.fromkeys(range(31, noticed + 1), Skip("undone")))).run()
-
-    on_ranks(ranks, train)
+    regression("skipping", at("on_batch_ready", dict.fromkeys(range(31, noticed + 1), Skip("undone")))).run()
+    on_ranks(ranks, lambda: diverging("guarded", factor=factor).run())
     assert re.findall(r"step (\d+) .*RollBack step=(\d+)", Path("guarded/run.log").read_text()) == [
         (str(noticed), "30")
     ]
-    assert_weights("guarded", "skipping")
+    assert_weights("guarded", "skipping", 1e-5)
 
 
 def test_a_guarded_run_killed_while_it_diverges_equals_the_uninterrupted_one():

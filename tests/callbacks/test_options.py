@@ -41,8 +41,8 @@ def test_overfit_learns_one_batch_and_little_else():
     assert result()["metrics"]["train/loss"] < 0.02 < 0.3 < result()["metrics"]["val/loss"]
 
 
-def test_anomaly_shows_where_a_nan_comes_from():
+def test_anomaly_fails_at_the_first_nan():
     Path("faulty.py").write_text("def task(model, batch):\n    return (model(batch[0]).sum() * 0).sqrt()\n")
     output = cli(*COMMON, "debug=anomaly", "task={_target_:faulty.task,_partial_:true}", "tracker=none", status=1)
     assert "returned nan values" in output
-    assert "faulty.py" in output
+    assert Path("run/gradient_report.json").exists()

@@ -13,7 +13,7 @@ from framework.callbacks import Statistics, summaries
 from framework.data import FixedAccumulation
 from framework.distributed.world import World
 from framework.optim import BF16, FP16, FP64, ClipNorm
-from framework.parallel import DDP, FSDP
+from framework.parallel import DDP, FSDP, Pipeline, TensorParallel
 from framework.trackers import Tracker
 from tests.jobs import Tagger, assert_weights, classifying, network, points, rows, sequences, tagging
 from tests.processes import on_ranks
@@ -81,6 +81,47 @@ def test_gathering_them_changes_no_bit_of_the_weights(ranks, parallel):
 
     on_ranks(ranks, train)
     assert_weights("watched", "plain")
+
+
+def deep():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3))
+
+
+@pytest.mark.parametrize(
+    ("parallel", "activations"),
+    [
+        (TensorParallel(plan={"0": "colwise", "2": "rowwise"}), False),
+        (Pipeline(split_points=["2"]), False),
+        (FSDP(blocks=["0", "2"], activation_checkpointing=True), True),
+    ],
+    ids=["tensor", "pipeline", "recomputed"],
+)
+def test_divided_and_recomputed_layers_are_counted_once(parallel, activations):
+    def train(directory, **options):
+        callbacks = [Statistics(every=2, quantiles=[], activations=directory == "divided" or activations)]
+        classifying(directory, model=deep, precision=FP64(), callbacks=callbacks, duration=2, **options).run()
+
+    train("single")
+    on_ranks(2, partial(train, "divided", parallel=parallel))
+    (found,), (expected,) = rows("divided", "stats/weight/norm/0"), rows("single", "stats/weight/norm/0")
+    found.pop("stats/noise_scale", None)
+    assert found == pytest.approx(expected, rel=1e-9, abs=1e-14)
+
+
+def test_tied_sparse_and_frozen_parameters():
+    def model():
+        built = Tagger()
+        built.embedding.sparse, built.twin = True, nn.Linear(8, 8)
+        built.twin.weight = built.hidden.weight
+        built.norm = nn.Sequential(built.twin, built.norm.requires_grad_(False))
+        return built
+
+    options = {"optimizer": partial(torch.optim.SGD, lr=0.1), "accumulation": FixedAccumulation(2)}
+    tagging(sequences(8), 8, 1, model=model, callbacks=[Statistics(every=1)], **options).run()
+    (row,) = rows(having="stats/gradient/norm/embedding")
+    norms = [value for key, value in row.items() if key.startswith("stats/gradient/norm/")]
+    assert math.hypot(*norms) == pytest.approx(rows(having="grad_norm")[0]["grad_norm"])
+    assert {"stats/activation/norm/hidden", "stats/activation/norm/norm.0", "stats/activation/norm/norm.1"} <= set(row)
 
 
 @pytest.mark.parametrize("precision", [BF16(), FP16()], ids=["bf16", "fp16"])

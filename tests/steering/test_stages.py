@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from framework import ConfigError, Data, Pad, RunError, Runner, Schedule, Set, Stage
+from framework.callbacks import Statistics
 from framework.core.errors import PeerError
 from framework.optim import FP64
 from framework.parallel import DDP
@@ -137,11 +138,14 @@ def test_a_step_function_matches_a_gan_with_two_optimizers(ranks, parallel):
         assert {key: row[key] for key in reference} == pytest.approx(reference)
 
 
-def test_a_step_function_resumes_exactly():
+def test_a_step_function_resumes_exactly_and_can_be_watched():
     adversarial("whole").run()
     assert adversarial(callbacks=[interrupt_at(2)]).run().step == 2
-    adversarial().run()
+    adversarial(callbacks=[Statistics(every=6)]).run()
     assert_weights("run", "whole")
+    assert {"stats/gradient/norm/generator", "stats/update/norm/critic.0"} <= set(
+        rows(having="stats/weight/norm/generator")[0]
+    )
 
 
 def test_a_step_function_must_update():
