@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
 from framework.checkpoint.weights import read_weights
@@ -22,7 +23,8 @@ def load_model(name: str, dtype: Literal["fp32", "bf16"], lora: Mapping[str, Any
     missing = sorted(report["missing_keys"])
     require(not missing, f"model.name={name} lacks {', '.join(missing[:3])}. Is it a causal language model?")
     for parameter in model.parameters():
-        parameter.data = parameter.data.to(DTYPES[dtype])
+        if parameter.dtype != DTYPES[dtype]:  # .to() would first fill ordinary memory, which the allocator keeps
+            parameter.data = torch.empty_like(parameter, dtype=DTYPES[dtype]).copy_(parameter.detach())
     return model if lora is None else _adapt(model, lora).train()
 
 
