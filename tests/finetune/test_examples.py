@@ -2,10 +2,10 @@ import json
 from pathlib import Path
 
 import pytest
-from framework.experiments.finetune.examples import encode, load_split
-from framework.experiments.finetune.pairs import Pair, read_pairs
 
 from framework import ConfigError
+from framework.experiments.finetune.examples import encode, load_split
+from framework.experiments.finetune.pairs import Pair, read_pairs
 from tests.finetune.tiny import PAIRS, TEMPLATE, tokenizer, write_pairs
 
 FIELDS = {"prompt": "prompt", "response": "response", "system": "system"}

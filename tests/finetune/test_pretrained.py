@@ -3,6 +3,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from framework.checkpoint.weights import locate, read_weights
 from tests.finetune.tiny import PAIRS, library_loss, write_pairs
 from tests.jobs import result, rows
 from tests.processes import cli
@@ -27,3 +28,5 @@ def test_the_default_model_starts_at_the_librarys_loss_and_improves():
     with torch.no_grad():
         assert rows()[0]["train/loss"] == pytest.approx(library_loss(model, tokenizer, train).item(), rel=1e-5)
         assert result()["metrics"]["val/loss"] < 0.95 * library_loss(model, tokenizer, val).item()
+    name = "model.layers.7.mlp.up_proj.weight"  # the same name serves as a source
+    assert read_weights(locate(NAME))[name][()].float().equal(model.get_parameter(name))
