@@ -78,6 +78,10 @@ def check_settings(cluster: str, settings: Mapping[str, Any]) -> None:
     require(
         shutil.which("sbatch"), "This machine has no sbatch. To try the jobs here, use hydra/launcher=submitit_local."
     )
+    require(
+        settings["signal_delay_s"] < 60 * settings["timeout_min"],
+        "hydra.launcher.signal_delay_s leaves no time to train. Lower it, or raise hydra.launcher.timeout_min.",
+    )
     # submitit quotes each value, but a quoted line break would still end its #SBATCH comment.
     for key, value in {**settings, **settings["additional_parameters"]}.items():
         require(key == "setup" or "\n" not in f"{key}{value}", f"hydra.launcher: {key!r} cannot have a line break.")

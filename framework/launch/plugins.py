@@ -133,8 +133,10 @@ def search(sweep: Sweep, compose: Callable[[Sequence[str]], Submission], loader:
         raise RunError(
             "The search ended early: more trials failed than hydra.sweeper.max_failure_rate allows."
         ) from error
-    except ValueError as error:  # with no trial to call the best, a sweeper raises
-        if trials.scored or not sweep.asked or isinstance(error, ConfigError):
+    except (ValueError, RuntimeError) as error:
+        # Optuna's sweeper raises when it has no trial to call the best, and when the last of a grid has failed.
+        if not any(text in str(error) for text in ("No trials are completed", "`Study.stop`")):
             raise
-        sweep.conclude()
-        raise RunError("No trial of the search gave its objective a finite value.") from error
+        if not trials.scored:
+            sweep.conclude()
+            raise RunError("No trial of the search gave its objective a finite value.") from error

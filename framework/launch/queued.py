@@ -73,8 +73,8 @@ class Queued:
 
     def __init__(self, master: DictConfig, name: str, tickets: Tickets):
         self.master, self.name, self.cluster, self.tickets = master, name, CLUSTERS[name], tickets
-        self.settings: Any = OmegaConf.to_container(master.hydra.launcher, resolve=True)
-        del self.settings["_target_"]
+        launcher: Any = OmegaConf.to_container(master.hydra.launcher, resolve=True)
+        self.settings = {key: value for key, value in launcher.items() if key != "_target_"}
         tasks = self.settings["nodes"] * self.settings["tasks_per_node"]
         self.ranks = tasks if tasks > 1 else None
 
