@@ -11,7 +11,7 @@ Everything in one command takes effect after the same step, or not at all.
 Exit status: 0 done; 1 the run is not live, or ended first; 2 refused.
 """
 
-import json
+import math
 import sys
 import time
 from contextlib import suppress
@@ -55,10 +55,11 @@ def parse(words: list[str]) -> tuple[dict[str, Any], list[str]]:
 def _value(text: str) -> Any:
     if text.startswith("[") and text.endswith("]") and "[" not in text[1:]:
         return [_value(each) for each in text[1:-1].split(",")]
-    for kind in (int, float):
-        with suppress(ValueError):
-            json.dumps(value := kind(text), allow_nan=False)  # nan and inf stay text, for the run to refuse by name
-            return value
+    with suppress(ValueError):
+        return int(text)
+    with suppress(ValueError):
+        if math.isfinite(float(text)):  # JSON has no nan or inf, so they stay text for the run to refuse
+            return float(text)
     return text
 
 
@@ -88,7 +89,7 @@ def _wait(mailbox: Mailbox, name: str, directory: Path) -> dict[str, Any] | None
             return reply
         if time.monotonic() > notice:
             print("Waiting for the run to finish a step...", file=sys.stderr)
-            notice = float("inf")
+            notice = math.inf
         time.sleep(_LOOK_EVERY)
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -53,7 +54,7 @@ def test_each_command_confirms_the_step_at_which_it_acted(live):
 
 
 def test_a_request_is_withdrawn_when_the_run_ends_first(live):
-    os.kill(live.pid, 19)  # SIGSTOP: it holds its lock, but serves nothing
+    os.kill(live.pid, signal.SIGSTOP)  # it holds its lock, but serves nothing
     command = Command("run", "lr_scale=2", module="framework.control").until(Mailbox(Path("run")).waiting)
     live.kill()
     assert "ended before it answered. Nothing was changed" in command.wait(1).output
