@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from framework.core.directives import *  # noqa: F403
+    from framework.core.errors import ConfigError, RunError  # noqa: F401
     from framework.core.loss import Histogram, Loss, Max, Mean, Min, Sum  # noqa: F401
     from framework.core.objective import Objective  # noqa: F401
     from framework.core.tasks import CausalLM, Classifier, NextToken, Supervised, accuracy  # noqa: F401

@@ -86,10 +86,10 @@ def _is_over(run: Run) -> bool:
 class Loop:
     def __init__(self, run: Run, start: Session):
         self.run, self.start = run, start
-        self.steering = Steering(run)
         self.checkpoints = Checkpoints(
             run.directory / "checkpoints", run.world, run.layout.writes, run.settings.checkpoint_keep
         )
+        self.steering = Steering(run, self.checkpoints)
         self.outside = Outside(run, self.steering, self.checkpoints, start.began)
         self.update = Update(run, self.steering, self.outside.has_news if run.world.size > 1 else bool)
         self.unsaved = False
@@ -106,6 +106,7 @@ class Loop:
             log.info("%s", plan(run))
             self.display = stack.enter_context(closing(Display(run.timeline, run.world.leader)))
             run.logbook.show = self.display.trained
+            stack.enter_context(closing(run.listeners))
             run.listeners.emit(RunStart)
             with run.settings.gc.training():
                 self.train_stage()
@@ -115,7 +116,8 @@ class Loop:
                     self.display.follow(run.timeline)
                     self.train_stage()
             self.checkpoints.wait()
-        return self.finish()
+            self.display.close()
+            return self.finish()
 
     def train_stage(self) -> None:
         run, outside = self.run, self.outside
@@ -219,7 +221,7 @@ class Loop:
             self.log()
         run.logbook.finish_row()
         run.ledger.settle()
-        with evaluation.averaged_weights(run):
+        with run.timing("evaluating"), evaluation.averaged_weights(run):
             values = evaluation.evaluate(run, "val")
         run.logbook.write(run.progress.step, values)
         run.latest = {key: value for key, value in run.latest.items() if not key.startswith("val/")} | values
@@ -240,7 +242,8 @@ class Loop:
         run.logbook.flush()
         run.kept |= dict.fromkeys(steering.keepers, step)
         weights = [entry.name for entry in run.catalog if entry.group]
-        self.checkpoints.save(step, capture(run), run.protected(), weights, [run.logbook.path])
+        with run.timing("saving"):
+            self.checkpoints.save(step, capture(run), run.protected(), weights, [run.logbook.path])
         self.unsaved, steering.save, steering.keepers = False, False, []
         if run.listeners.wants(CheckpointSaved):
             self.checkpoints.wait()

@@ -13,6 +13,7 @@ import torch
 import torch._dynamo  # so that no forked process has to import it again
 
 from framework import Runner  # noqa: F401
+from tests.toy import write_toy
 
 
 def pytest_collection_modifyitems(items):
@@ -24,3 +25,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def in_own_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def toy(in_own_directory):
+    return write_toy()

@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 from functools import partial
 from pathlib import Path
 
@@ -126,3 +127,22 @@ def assert_weights(directory, expected, tolerance=0.0):
     """`expected` is a model or another run. With no tolerance, every bit must agree."""
     expected = expected.state_dict() if isinstance(expected, nn.Module) else weights(expected)
     torch.testing.assert_close(weights(directory), dict(expected), rtol=0, atol=tolerance)
+
+
+class InterruptAt:
+    """A callback that sends its own process a real signal at these steps."""
+
+    def __init__(self, *steps):
+        self.steps = steps
+
+    def on_batch_ready(self, event):
+        if event.step in self.steps and event.rank == 0:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def run_in_pieces(make, *steps):
+    """`make(callbacks=...)` gives a Runner. It is interrupted at each step, and then finished."""
+    for step in steps:
+        outcome = make(callbacks=[InterruptAt(step)]).run()
+        assert (outcome.status, outcome.step) == ("interrupted", step)
+    return make().run()

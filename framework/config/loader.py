@@ -31,6 +31,11 @@ from framework.core.paths import CONF
 
 STORED = "the stored config"
 BASE = "conf/config.yaml"
+_EXTRAS = {
+    "hydra/launcher/submitit_slurm": "slurm",
+    "hydra/launcher/submitit_local": "slurm",
+    "hydra/sweeper/optuna": "optuna",
+}
 _NAMED = ("tracker", "callbacks")  # groups whose options each add an entry to one mapping
 
 
@@ -223,6 +228,10 @@ class Loader(ConfigLoaderImpl):
             yield
         except MissingConfigException as error:
             group, _, option = str(error.missing_cfg_file).rpartition("/")
+            if extra := _EXTRAS.get(str(error.missing_cfg_file)):
+                raise ConfigError(
+                    f'{group}={option} needs an extra. In a clone, run: pip install ".[{extra}]"'
+                ) from error
             known = folders() if group == GROUP else self.repository.get_group_options(group)
             hint = f" Its file would be experiments/{option}/config.yaml." if group == GROUP else ""
             raise ConfigError(

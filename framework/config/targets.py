@@ -13,6 +13,7 @@ from framework.config.job import Job
 from framework.config.loader import STORED
 from framework.config.tree import Key, dotted, leaves
 from framework.core.errors import ConfigError, nearest, require
+from framework.core.paths import CONF
 
 _SPECIAL = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 _PLAIN = (bool, int, float, str, type(None))
@@ -81,7 +82,10 @@ class Targets:
             raise ConfigError(f"{self.where(key)} is not a setting of {owner}. {nearest(key[-1], known)}")
 
     def find(self, node: Any, key: Key) -> Any:
-        require(isinstance(node, Mapping), f"{self.where(key)} must be a mapping with a _target_, not {node!r}.")
+        if not isinstance(node, Mapping):
+            option = f" To choose that option, put `- override /{key[0]}: {node}` in the experiment's defaults."
+            hint = option * (isinstance(node, str) and (CONF / dotted(key) / f"{node[:99]}.yaml").is_file())
+            raise ConfigError(f"{self.where(key)} must be a mapping with a _target_, not {node!r}.{hint}")
         if "_target_" not in node:
             typo = next((name for name in node if "target" in str(name)), None)
             hint = f"Did you mean _target_ by {typo}?" if typo else "Is its name misspelt, or its option not chosen?"

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -51,6 +54,7 @@ class Run:
     kept: dict[str, int] = field(default_factory=dict)  # the checkpoint that each callback holds on to
     followed: list[str] = field(default_factory=list)  # the control requests that have been carried out
     loaded: str | None = None  # what `source` turned out to be
+    spent: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("data", "evaluating", "saving"), 0.0))
     listeners: Listeners = field(init=False)
     logbook: Logbook = field(init=False)
     ledger: Ledger = field(init=False)
@@ -72,6 +76,13 @@ class Run:
     @property
     def model(self) -> nn.Module:
         return self.layout.model
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        """Add the seconds that this takes to `spent`."""
+        began = time.perf_counter()
+        yield
+        self.spent[activity] += time.perf_counter() - began
 
     def protected(self) -> set[int]:
         """The steps of the checkpoints that outlive the retention."""

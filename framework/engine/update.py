@@ -55,7 +55,8 @@ class Update:
     def _fetch(self) -> None:
         run, self._failure = self.run, None
         try:
-            self._batch = run.feed.next()
+            with run.timing("data"):
+                self._batch = run.feed.next()
         except Exception as error:  # the other ranks learn of it in the reduction
             if run.layout.lockstep:
                 raise

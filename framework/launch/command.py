@@ -1,5 +1,6 @@
 """What `python -m framework.run` does with its arguments."""
 
+import os
 from pathlib import Path
 
 from hydra import version
@@ -12,6 +13,7 @@ from framework.config.loader import Loader
 from framework.config.overrides import parse, value_of
 from framework.core.errors import require
 from framework.launch.failures import Failure
+from framework.launch.slurm import join_tasks
 
 
 def command() -> int | Failure:
@@ -39,6 +41,7 @@ def command() -> int | Failure:
 
 
 def _work(loader: Loader, lines: list[str], multirun: bool) -> int | Failure:
+    join_tasks()
     master = loader.load_configuration(loader.name, lines, RunMode.MULTIRUN, validate_sweep_overrides=False)
     parsed = [parse(line) for line in lines]
     resumed = value_of(parsed, "resume")
@@ -47,6 +50,8 @@ def _work(loader: Loader, lines: list[str], multirun: bool) -> int | Failure:
     with loader.explained():
         loader.validate_sweep_overrides_legal(parsed, master.hydra.mode, from_shell=True)
     if many:
+        alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+        require(alone, "A sweep starts its own ranks. Run it as one process, with ranks=N or hydra/launcher=slurm.")
         from framework.launch.multirun import multirun as work
     else:
         from framework.launch.single import run as work  # type: ignore[assignment]

@@ -73,6 +73,7 @@ def run_jobs(master: DictConfig, jobs: Sequence[tuple[int, Job]], slots: Slots, 
                 for each in running.values():
                     with suppress(ProcessLookupError):
                         os.kill(each.process.pid, signal.SIGUSR1)
+                board.console.print(f"Stopping: no more jobs start, and the {len(running)} running will save.")
             while waiting and len(running) < slots.at_once and not (halted or interruption.reason):
                 number, job, retries = waiting.popleft()
                 gpus = slots.take(job)

@@ -55,9 +55,7 @@ def _start(master: DictConfig, job: Job, new: bool) -> int | Failure:
     with forking.without_collection():
         from framework.config.instantiate import validate
         from framework.launch.execute import execute, launched_ranks
-        from framework.launch.slurm import join_tasks
 
-    join_tasks()
     outer, ranks = launched_ranks(), job.settings["ranks"]
     if outer and job.origins.get("ranks") == COMMAND_LINE:
         here = int(os.environ.get("LOCAL_WORLD_SIZE", outer))

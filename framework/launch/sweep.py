@@ -31,7 +31,7 @@ def label(swept: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={value}" for key, value in swept.items()) or "the only one"
 
 
-def validate_all(submissions: Sequence[Submission]) -> None:
+def validate_all(submissions: Sequence[Submission], ranks: int | None = None) -> None:
     """In the process that the jobs will fork from, which this leaves warm."""
     with forking.without_collection():
         forking.stay_forkable()
@@ -40,7 +40,7 @@ def validate_all(submissions: Sequence[Submission]) -> None:
 
         for job, swept in submissions:
             try:
-                validate(job)
+                validate(job, ranks)
             except ConfigError as error:
                 raise ConfigError(f"In the job {label(swept)}: {error}") from error
             warm(job.settings)
@@ -109,8 +109,10 @@ class Sweep:
                 console.print(line)
         todo = [(entry, job, swept) for entry, job, swept in fresh.values() if not job.changes.finished]
         if todo:
+            if self.outside:
+                self.outside.check([job for _, job, _ in todo])
             self._freeze_code()
-            validate_all([(job, swept) for _, job, swept in todo])
+            validate_all([(job, swept) for _, job, swept in todo], self.outside and self.outside.ranks)
         self.asked |= {name: job for name, (_, job, _) in fresh.items()}
         if todo and not interruption.reason:
             for entry, job, swept in fresh.values():

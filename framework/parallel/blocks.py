@@ -2,7 +2,9 @@
 
 from collections import Counter
 from functools import partial
+from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -36,17 +38,24 @@ def _repeated(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
 def checkpoint_activations(model: nn.Module, blocks: dict[str, nn.Module]) -> None:
     require(blocks, f"{type(model).__name__} has no repeated blocks to checkpoint. Name them in parallel.blocks.")
     for block in blocks.values():  # in place, so that parameters keep their names
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = partial(_recomputed, block.forward)
 
 
-def compile_blocks(model: nn.Module, blocks: dict[str, nn.Module], mode: bool | str, divided: bool) -> None:
+def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo compiles nothing under `checkpoint` unless the call is in code other than torch's."""
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+def compile_blocks(model: nn.Module, blocks: dict[str, nn.Module], mode: bool | str, degrees: dict[str, int]) -> None:
     """Blocks that are alike compile once. A model of single layers, or under CUDA graphs, compiles whole."""
     require_choice("compile", mode, COMPILE_MODES)
-    composite = [block for block in blocks.values() if next(block.children(), None) is not None]
-    by_block = divided or (composite and mode in (True, "max-autotune-no-cudagraphs"))
-    require(
-        blocks or not divided,
-        f"A divided model compiles by block, but {type(model).__name__} repeats none. Name them in parallel.blocks.",
-    )
-    for module in list(blocks.values()) if by_block else [model]:
-        module.compile(mode=None if mode is True else mode)
+    # Tracing a tensor-parallel backward pass with symbolic shapes recurses without end.
+    options: Any = {"mode": None if mode is True else mode, "dynamic": False if degrees["tensor"] > 1 else None}
+    if any(degree > 1 for axis, degree in degrees.items() if axis != "replicate"):
+        require(blocks, f"{type(model).__name__} has no repeated blocks to compile. Name them in parallel.blocks.")
+        for block in blocks.values():  # not the whole call: after FSDP's hooks, torch's own layers would be skipped
+            block.forward = torch.compile(block.forward, **options)
+        return
+    composite = any(next(block.children(), None) is not None for block in blocks.values())
+    for module in blocks.values() if composite and mode in (True, "max-autotune-no-cudagraphs") else [model]:
+        module.compile(**options)

@@ -60,7 +60,7 @@ def _is_large(value: Any) -> bool:
     return not (value.is_quantized or value.is_nested) and value.untyped_storage().nbytes() >= _LARGE
 
 
-def _mapped_file(size: int) -> torch.UntypedStorage:
+def _mapped_file(size: int) -> Any:
     try:
         with tempfile.NamedTemporaryFile(prefix=_PREFIX) as file:  # the mapping outlives the name
             os.posix_fallocate(file.fileno(), 0, size)  # or a full disk would end the process with SIGBUS

@@ -131,7 +131,7 @@ class Pipelined(Sharded):
         device, final = self.world.device, self.stages.count - 1
         vector = torch.zeros(room, dtype=self.wire, device=device, requires_grad=True)
         single = torch.zeros(1, dtype=self.wire, device=device, requires_grad=True)
-        stages = [
+        stages: list[Any] = [
             PipelineStage(
                 _Stage(self, stage),
                 stage_index=stage,

@@ -62,7 +62,7 @@ def place(
     if options.activation_checkpointing:
         checkpoint_activations(model, blocks)
     if compile:
-        compile_blocks(model, blocks, compile, divided)
+        compile_blocks(model, blocks, compile, degrees)
     if divided:
         layout.distribute(deferred, blocks)
     return layout

@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from framework.experiments.shakespeare.gpt import GPT
 from safetensors.torch import load_file
 
 from framework import NextToken, Pad, Stage
 from framework.data import FixedAccumulation
+from framework.experiments.shakespeare.gpt import GPT
 from framework.optim import BF16, FP16, FP32, Muon
 from framework.parallel import FSDP
 from tests.jobs import VOCABULARY, assert_weights, plain_loop, rows, sequences, weights

@@ -91,7 +91,6 @@ def test_checkpointed_blocks_run_twice_with_the_same_dropout():
 
 def test_compiled_blocks_share_their_graphs(monkeypatch):
     graphs = []
-    compile = nn.Module.compile
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -101,15 +100,16 @@ def test_compiled_blocks_share_their_graphs(monkeypatch):
         warnings.resetwarnings()  # Dynamo provokes some, and hides them itself
         graphs.clear()
         torch.compiler.reset()
-        job(name, parallel, steps=2, compile=True).run()
+        job(name, parallel, steps=1, compile=True).run()
         return len(graphs)
 
-    monkeypatch.setattr(nn.Module, "compile", lambda module, mode: compile(module, backend=backend))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     layouts = {
+        "ddp": DDP(activation_checkpointing=True),
         "fsdp": FSDP(blocks="blocks.*", activation_checkpointing=True),
         "tensor": TensorParallel(plan=PLAN),
         "pipeline": Pipeline(),
     }
     for name, count in on_layouts(2, train, layouts)[0].items():
-        assert 0 < count < 4, name
-        assert_weights(name, plain_loop(Stack, EXAMPLES, 13, 2, max_norm=0.3)[0], 1e-9)
+        assert 0 < count <= 2, name
+        assert_weights(name, plain_loop(Stack, EXAMPLES, 13, 1, max_norm=0.3)[0], 1e-9)
