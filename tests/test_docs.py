@@ -6,11 +6,12 @@ Each page runs in a scratch folder, from top to bottom:
 - A `bash` block's commands must succeed, or end as a trailing `# exits with N` says.
 - A `python` block runs as a script.
 - A `yaml` block is a part of an experiment, and must pass a dry run on top of the default one.
-- A `text` block is not run. It is for output, or for what needs a cluster, a download or installing.
+- A `text` block is not run. It is for output, or for what needs a cluster or its stand-in, a download or installing.
 """
 
 import re
 import subprocess
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,15 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FILE = re.compile(r"# ([\w/]+\.(?:py|yaml))\n")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def warm():
+    """Import once what most of the forked commands would."""
+    for name in ("launch.command", "launch.optuna", "launch.ranks", "config.instantiate", "report.page"):
+        import_module(f"framework.{name}")
+    for name in ("summary.writer.record_writer", "plugins.hparams.plugin_data_pb2"):
+        import_module(f"tensorboard.{name}")
 
 
 def write(path, text):
