@@ -7,6 +7,7 @@ from typing import Any
 
 from framework.core.errors import ConfigError, DamagedFileError
 from framework.core.files import read_object
+from framework.core.forms import COUNT, check
 
 FORMAT = 1
 NAME = "manifest.json"
@@ -30,8 +31,9 @@ def read_manifest(directory: Path) -> dict[str, Any]:
     if not (isinstance(files, dict) and type(ranks) is int and 0 < ranks == len(files) / 2):
         raise DamagedFileError(f"{path} does not list two files for each rank.")
     expected = {f"rank-{rank}.{kind}" for rank in range(ranks) for kind in ("json", "safetensors")}
-    if set(files) != expected or type(content.get("step")) is not int:
-        raise DamagedFileError(f"{path} lacks its step, or names files that are not a checkpoint's.")
+    if set(files) != expected:
+        raise DamagedFileError(f"{path} names files that are not a checkpoint's.")
+    check(content, {"step": COUNT, "files": {str: {"bytes": COUNT, "crc32": COUNT}}}, path)
     return content
 
 
@@ -42,9 +44,16 @@ def verify(directory: Path, part: int = 0, parts: int = 1) -> None:
         path = directory / name
         if path.is_symlink() or not path.is_file():
             raise DamagedFileError(f"{path} is missing, or is not a plain file.")
-        crc, buffer = 0, memoryview(bytearray(2**20))
+        if path.stat().st_size != files[name]["bytes"] or _checksum(path) != files[name]["crc32"]:
+            raise DamagedFileError(f"{path} does not match its checksum.")
+
+
+def _checksum(path: Path) -> int:
+    crc, buffer = 0, memoryview(bytearray(2**20))
+    try:
         with path.open("rb", buffering=0) as file:
             while count := file.readinto(buffer):
                 crc = zlib.crc32(buffer[:count], crc)
-        if files[name] != {"bytes": path.stat().st_size, "crc32": crc}:
-            raise DamagedFileError(f"{path} does not match its checksum.")
+    except OSError as error:
+        raise DamagedFileError(f"{path} cannot be read: {error.strerror}.") from error
+    return crc

@@ -1,5 +1,6 @@
 """Reading a checkpoint, into any layout."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,9 +12,32 @@ from torch import Tensor
 from framework.checkpoint.codec import decode
 from framework.checkpoint.manifest import read_manifest
 from framework.checkpoint.stored import Shelf, Stored
-from framework.core.errors import DamagedFileError
+from framework.core.errors import DamagedFileError, RunError
 from framework.core.files import read_object
+from framework.core.forms import COUNT, NUMBER, check
 from framework.core.trees import fill
+
+_PART = {"own": dict, "named": {str: dict}, "shards": {str: [[COUNT]]}}
+_SHARED = {
+    "progress": {
+        **dict.fromkeys(("step", "updates", "skipped", "examples", "epoch", "cursor", "stage"), COUNT),
+        "tokens": NUMBER,
+        "stage_start": dict.fromkeys(("step", "tokens", "epoch", "cursor"), NUMBER),
+    },
+    **dict.fromkeys(("logged_at", "evaluated_at", "rows", "non_finite"), COUNT),
+    "latest": {str: NUMBER},
+    "best": (None, {"step": COUNT, "metric": str, "direction": str, "value": NUMBER}),
+    "kept": {str: COUNT},
+    "identity": {"seed": int},
+    "aliases": {str: str},
+    "averaged": (None, str),
+    "omitted": [str],
+    "followed": [str],
+    "extra": dict,
+    "rates": {"clock": NUMBER, "held": NUMBER, "scores": [NUMBER]},
+    "had_source": bool,
+}
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
 
 
 class Checkpoint:
@@ -25,23 +49,39 @@ class Checkpoint:
         self._parts = [read_object(path / f"rank-{rank}.json", 2**32) for rank in range(self.ranks)]
         self._tensors: dict[str, Stored] = {}
         shelf = Shelf()
-        with self._well_formed():
+        with self.well_formed():
             for rank, part in enumerate(self._parts):
+                check(part, _PART, path / f"rank-{rank}.json")
                 file = path / f"rank-{rank}.safetensors"
                 for key, (sizes, dtype) in shelf.describe(file).items():
                     shape, offsets = part["shards"].get(key, (sizes, [0] * len(sizes)))
-                    stored = self._tensors.setdefault(key, Stored(shelf, key, tuple(map(int, shape)), dtype))
-                    stored.pieces.append((file, tuple(map(int, offsets)), sizes))
+                    stored = self._tensors.setdefault(key, Stored(shelf, key, tuple(shape), dtype))
+                    spans = zip(offsets, sizes, stored.shape, strict=True)
+                    if all(sizes) and any(at + size > whole for at, size, whole in spans):
+                        raise ValueError(f"a piece of {key} lies outside it")
+                    stored.pieces.append((file, tuple(offsets), sizes))
+            for key, stored in self._tensors.items():
+                filled = [(offsets, math.prod(sizes)) for _, offsets, sizes in stored.pieces if all(sizes)]
+                if sum(dict(filled).values()) != math.prod(stored.shape):
+                    raise ValueError(f"the pieces of {key} do not make up the whole tensor")
 
     @contextmanager
-    def _well_formed(self) -> Iterator[None]:
+    def well_formed(self) -> Iterator[None]:
+        """Blame the checkpoint for what goes wrong in taking its content apart."""
         try:
             yield
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        except (RunError, torch.OutOfMemoryError):
+            raise
+        except _MALFORMED as error:
             raise DamagedFileError(f"{self.path} is not a well-formed checkpoint ({error!r}).") from error
 
     def _decode(self, value: Any, like: Tensor | None = None) -> Any:
+        seen: set[str] = set()
+
         def read(key: str) -> Tensor:
+            if key in seen:  # a small file could otherwise ask for any number of copies
+                raise ValueError(f"{key} is used twice")
+            seen.add(key)
             stored = self._tensors[key]
             if like is None or stored.shape != like.shape:
                 return stored[()].to(self.device if like is not None and stored.shape else "cpu", copy=True)
@@ -52,26 +92,32 @@ class Checkpoint:
         return decode(value, read, self.device)
 
     def shared(self) -> dict[str, Any]:
-        with self._well_formed():
-            return dict(self._decode(self._parts[0]["shared"]))
+        with self.well_formed():
+            shared = self._decode(self._parts[0]["shared"])
+            check(shared, _SHARED, self.path)
+            if shared["progress"]["step"] != self.step:
+                raise ValueError("its state and its manifest are of different steps")
+            return dict(shared)
 
     def own(self, rank: int) -> dict[str, Any]:
-        with self._well_formed():
-            return dict(self._decode(self._parts[rank]["own"]))
+        with self.well_formed():
+            own = self._decode(self._parts[rank]["own"])
+            check(own, {"feed": dict, "totals": dict, "callbacks": dict}, self.path)
+            return dict(own)
 
     def _section(self, section: str) -> dict[str, Any]:
         return {name: tree for part in self._parts for name, tree in part["named"].get(section, {}).items()}
 
     def named(self, section: str, like: Mapping[str, Tensor]) -> dict[str, Any]:
         """The state stored under these names. Tensors shaped as their parameter are sharded as it is."""
-        with self._well_formed():
+        with self.well_formed():
             return {
                 name: self._decode(tree, like[name]) for name, tree in self._section(section).items() if name in like
             }
 
     def weights(self, *, averaged: bool) -> dict[str, Stored]:
         """The model's tensors, tied ones under each of their names. `averaged` gives the ones it is evaluated with."""
-        with self._well_formed():
+        with self.well_formed():
             shared = self.shared()
             trees = self._section("model") | (
                 self._section(shared["averaged"]) if averaged and shared["averaged"] else {}

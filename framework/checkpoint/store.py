@@ -69,7 +69,7 @@ class Checkpoints:
 
     def clear_after(self, step: int) -> None:
         """The run goes on from `step`. Leftovers are removed; later checkpoints are only set aside."""
-        for leftover in self.directory.glob(".step-*"):
+        for leftover in self.directory.glob(".*step-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         for later in (path_of(self.directory, each) for each in steps_in(self.directory) if each > step):
             commit_directory(later, later.with_name(f"abandoned-{later.name}"))

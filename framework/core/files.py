@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from framework.core.errors import ConfigError, DamagedFileError, RunError
+from framework.core.forms import COUNT, check
+
+_LONGEST_LINE = 2**24
 
 
 @contextmanager
@@ -32,9 +35,12 @@ def sync(path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.partial")
     with writing(path):
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-        sync(draft)
-        draft.replace(path)
+        try:
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+            sync(draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -76,16 +82,28 @@ def read_lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
     """Each whole line of a JSON Lines log with its value. A last line that a kill tore is left out."""
     if not path.exists():
         return
+    if not path.is_file():
+        raise DamagedFileError(f"{path} is not a plain file.")
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
             try:
                 value = json.loads(line)
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 if file.read(1):
                     raise DamagedFileError(f"{path}, line {number}, is not JSON: {error}") from error
                 return
+            if not isinstance(value, dict):
+                raise DamagedFileError(f"{path}, line {number}, is not a JSON object.")
             if line.endswith(b"\n"):
                 yield line, value
+
+
+def read_rows(directory: Path) -> Iterator[dict[str, Any]]:
+    """The rows of a run's metrics.jsonl."""
+    path = directory / "metrics.jsonl"
+    for _, row in read_lines(path):
+        check(row, {"step": COUNT}, path)
+        yield row
 
 
 @contextmanager

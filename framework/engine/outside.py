@@ -8,8 +8,9 @@ from typing import Any
 from framework.checkpoint.store import Checkpoints
 from framework.core import directives as ask
 from framework.core.duration import Duration
-from framework.core.errors import DamagedFileError, RunError
+from framework.core.errors import RunError
 from framework.core.files import read_lines, to_json, write_text
+from framework.core.forms import COUNT, check
 from framework.core.timeline import Interval
 from framework.distributed.signals import interruption
 from framework.engine.run import Run
@@ -42,8 +43,7 @@ class Outside:
         entries = [entry for _, entry in read_lines(self.journal)]
         for entry in entries:
             checked_request(entry, self.journal)
-            if type(entry.get("step")) is not int or not isinstance(entry.get("id"), str):
-                raise DamagedFileError(f"{self.journal} has an entry without its step or id.")
+            check(entry, {"step": COUNT, "id": str}, self.journal)
         return entries
 
     def has_news(self) -> bool:

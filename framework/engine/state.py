@@ -84,19 +84,15 @@ def restore_learning(run: Run, saved: Checkpoint) -> None:
     shared = saved.shared()
     ModelState(run.model).load(saved.weights(averaged=False), str(saved.path), shared["omitted"], shared["extra"])
     held: dict[str, Tensor] = {entry.name: entry.parameter for entry in run.catalog if entry.held}
-    run.optimizers.load_by_parameter(saved.named("optimizer", held))
-    run.optimizers.load_learned_settings(shared["groups"])
+    with saved.well_formed():
+        run.optimizers.load_by_parameter(saved.named("optimizer", held))
+        run.optimizers.load_learned_settings(shared["groups"])
     for name, callback in run.listeners.callbacks.items():
         if hasattr(callback, "load_parameter_state"):
             callback.load_parameter_state(saved.named(f"callback-{name}", held))
 
 
-def restore(run: Run, saved: Checkpoint) -> None:
-    shared, world = saved.shared(), run.world
-    for key, value in _identity(run).items():
-        before = shared["identity"][key]
-        require(before == value, f"{key} was {before} and cannot become {value} within a run.")
-    restore_learning(run, saved)
+def _restore_counters(run: Run, shared: dict[str, Any]) -> None:
     for name, value in shared["progress"].items():
         setattr(run.progress, name, value)
     for name in _COPIED:
@@ -110,15 +106,25 @@ def restore(run: Run, saved: Checkpoint) -> None:
     if run.loss_scale and shared["loss_scale"]:
         run.loss_scale.load_state_dict(shared["loss_scale"])
 
+
+def restore(run: Run, saved: Checkpoint) -> None:
+    shared, world = saved.shared(), run.world
+    for key, value in _identity(run).items():
+        before = shared["identity"].get(key)
+        require(before == value, f"{key} was {before} and cannot become {value} within a run.")
+    restore_learning(run, saved)
     own = saved.own(world.rank if world.rank < saved.ranks else 0)
-    run.feed.load_state_dict(own["feed"])
-    for rank in range(world.rank, saved.ranks, world.size):
-        run.ledger.totals.absorb(saved.own(rank)["totals"])
+    with saved.well_formed():
+        _restore_counters(run, shared)
+        run.feed.load_state_dict(own["feed"])
+        for rank in range(world.rank, saved.ranks, world.size):
+            run.ledger.totals.absorb(saved.own(rank)["totals"])
     for name, state in own["callbacks"].items():
         if name in run.listeners.callbacks:
             run.listeners.callbacks[name].load_state_dict(state)
-    run.live.load_state_dict(shared["live"])
-    run.rates.load_state_dict(shared["rates"])
+    with saved.well_formed():
+        run.live.load_state_dict(shared["live"])
+        run.rates.load_state_dict(shared["rates"])
     timeline = run.timeline
     overshoot = (
         timeline.total.counter != "tokens"

@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 from framework.core.errors import EXIT_STATUS, ConfigError, PeerError, RunError, describe
-from framework.core.files import read_lines
+from framework.core.files import read_rows
 from framework.core.paths import PACKAGE
 from framework.core.secrets import scrub
 from framework.records.directory import locked
@@ -48,7 +48,7 @@ class Failure:
             result = Result.read(directory)
             if result and result.finished:
                 return
-            steps = (row["step"] for _, row in read_lines(directory / "metrics.jsonl"))
+            steps = (row["step"] for row in read_rows(directory))
             result = result or Result(directory, "failed", max(steps, default=0))
             with (directory / "run.log").open("a", encoding="utf-8") as log:
                 log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} ERROR {self.reason}\n{self.trace}")

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import wait
+from multiprocessing.connection import Pipe, wait
 from typing import Any
 
 from omegaconf import DictConfig
@@ -24,31 +24,38 @@ from framework.records.result import Result
 from framework.records.terminal import console, errors
 
 _REFRESH = 0.25  # seconds
+_REASON = 1000  # characters, which a pipe holds without a reader
 
 
-def carry_out(master: DictConfig, job: Job, number: int) -> int:
-    """A sweep's job, in its own process. However it ends, its directory says so."""
+def carry_out(master: DictConfig, job: Job, number: int, parent: Any = None) -> int:
+    """A sweep's job, in its own process. However it ends, its directory says so.
+
+    A full disk takes no such record, so the reason also goes down the pipe to the `parent`.
+    """
     outcome = hydra_job.around(master, job, number, execute)
     if isinstance(outcome, int):
         return outcome
+    if parent:
+        parent.send(outcome.reason[:_REASON])
     outcome.show()
-    recorded = Result.read(job.directory)
+    recorded = Result.of_job(job.directory)
     if recorded is None or recorded.reason != outcome.reason:
         outcome.record(job.directory)
     return outcome.exit_status
 
 
-def _child(master: DictConfig, job: Job, number: int, gpus: list[str], parent: int, code: Any) -> None:
+def _child(master: DictConfig, job: Job, number: int, gpus: list[str], parent: int, code: Any, pipe: Any) -> None:
     with forking.as_child(parent):
         if gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        job.directory.mkdir(exist_ok=True)
-        with (job.directory / "output.log").open("ab") as output:
-            os.dup2(output.fileno(), 1)
-            os.dup2(output.fileno(), 2)
+        with suppress(OSError):  # the run cannot write there either, and says so
+            job.directory.mkdir(exist_ok=True)
+            with (job.directory / "output.log").open("ab") as output:
+                os.dup2(output.fileno(), 1)
+                os.dup2(output.fileno(), 2)
         console.no_color = errors.no_color = True
         snapshot.use(code)
-        status = carry_out(master, job, number)
+        status = carry_out(master, job, number, pipe)
     os._exit(status)
 
 
@@ -59,9 +66,14 @@ class _Running:
     retries: int
     gpus: list[str]
     process: Any
+    pipe: Any
 
 
-def run_jobs(master: DictConfig, jobs: Sequence[tuple[int, Job]], slots: Slots, options: Mapping[str, Any]) -> None:
+def run_jobs(
+    master: DictConfig, jobs: Sequence[tuple[int, Job]], slots: Slots, options: Mapping[str, Any]
+) -> list[Result]:
+    """Gives the last result of each job that ran."""
+    results: dict[int, Result] = {}
     waiting = deque((number, job, options["retries"]) for number, job in jobs)
     running: dict[int, _Running] = {}
     halted = asked = False
@@ -77,33 +89,42 @@ def run_jobs(master: DictConfig, jobs: Sequence[tuple[int, Job]], slots: Slots, 
             while waiting and len(running) < slots.at_once and not (halted or interruption.reason):
                 number, job, retries = waiting.popleft()
                 gpus = slots.take(job)
-                arguments = (master, job, number, gpus, os.getpid(), snapshot.in_use())
+                pipe, far_end = Pipe(duplex=False)
+                arguments = (master, job, number, gpus, os.getpid(), snapshot.in_use(), far_end)
                 process = forking.context().Process(target=_child, args=arguments)
                 sys.stdout.flush()
-                with held_back():  # until the child can handle them
+                with far_end, held_back():  # until the child can handle the signals
                     process.start()
-                running[process.sentinel] = _Running(number, job, retries, gpus, process)
+                running[process.sentinel] = _Running(number, job, retries, gpus, process, pipe)
                 board.started(job.directory)
             wait(list(running), _REFRESH if running else 0)
             # Asked directly, because a job's own children keep its sentinel open.
             for sentinel in [sentinel for sentinel, each in running.items() if not each.process.is_alive()]:
                 ended = running.pop(sentinel)
                 slots.release(ended.gpus)
-                result = _result(ended)
+                result = results[ended.number] = _result(ended)
                 again = result.status == "failed" and ended.retries > 0 and not halted
                 board.ended(result, ended.job.settings, again)
                 if again:
                     waiting.appendleft((ended.number, ended.job, ended.retries - 1))
                 halted = halted or (result.status == "failed" and not again and options["fail_fast"])
             board.refresh()
+    return list(results.values())
 
 
 def _result(ended: _Running) -> Result:
     code, directory = ended.process.exitcode, ended.job.directory
     ended.process.close()
-    result = Result.read(directory)
-    if result is None or code not in (result.exit_status, EXIT_STATUS["refused"]):
-        failure = Failure("failed", f"The job {ending(code)}.")
-        failure.record(directory)
-        result = Result.read(directory) or Result(directory, "failed", reason=failure.reason)
-    return result
+    said = None
+    with ended.pipe, suppress(EOFError):
+        said = ended.pipe.recv() if ended.pipe.poll() else None
+    result = Result.of_job(directory)
+    if result and (result.finished or (said is None and code == result.exit_status)):
+        return result
+    failure = Failure(
+        "interrupted" if code == EXIT_STATUS["interrupted"] else "failed", said or f"The job {ending(code)}."
+    )
+    if result and result.status == failure.status and (result.reason or "")[:_REASON] == failure.reason:
+        return result
+    failure.record(directory)
+    return Result(directory, failure.status, reason=failure.reason)

@@ -58,6 +58,7 @@ class Sweep:
         self.outside: Any = None  # a launcher other than ours
         self._numbers = {entry.name: number for number, entry in enumerate(self.file.jobs)}
         self._shown: set[str] = set()
+        self._seen: dict[Path, Result] = {}  # how jobs ended, which a full disk may have kept out of their folders
 
     def _freeze_code(self) -> None:
         if snapshot.in_use():
@@ -139,19 +140,27 @@ class Sweep:
         )
         numbered = [(self._numbers[entry.name], job) for entry, job in todo]
         if slots:
-            run_jobs(self.master, numbered, slots, self.options)
+            self._seen |= {each.directory: each for each in run_jobs(self.master, numbered, slots, self.options)}
         else:
             self.outside.run(numbered, self.options)
 
     def statuses(self) -> set[str]:
-        results = (Result.read(job.directory) for job in self.asked.values())
+        results = (self._seen.get(job.directory) or Result.of_job(job.directory) for job in self.asked.values())
         return {result.status if result else "interrupted" for result in results}
+
+    def _report_is_stale(self) -> bool:
+        """A kill may have come between the last job and the report."""
+        written = [self.directory / name for name in ("summary.csv", "report.html")]
+        if not all(path.exists() for path in written):
+            return True
+        since = min(path.stat().st_mtime_ns for path in written)
+        return any(path.stat().st_mtime_ns > since for path in self.directory.glob("*/result.json"))
 
     def conclude(self) -> int:
         from framework.report import conclude
 
         if (self.directory / NAME).exists():
-            conclude(self.directory, write=self.worked or not (self.directory / "report.html").exists())
+            conclude(self.directory, write=self.worked or self._report_is_stale())
         statuses = self.statuses()
         if "failed" in statuses:
             return EXIT_STATUS["failed"]

@@ -79,5 +79,5 @@ def checked_request(request: Any, path: Path) -> dict[str, Any]:
         raise DamagedFileError(f"{path} must hold `set`, a mapping, and `do`, a list of {', '.join(ACTIONS)}.")
     for key, value in changes.items():
         if any(isinstance(each, list | dict) for each in (value if isinstance(value, list) else [value])):
-            raise DamagedFileError(f"{key} must be a number, a duration or a list of numbers.")
+            raise DamagedFileError(f"In {path}, {key} must be a number, a duration or a list of numbers.")
     return {"set": changes, "do": actions}

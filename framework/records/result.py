@@ -1,11 +1,23 @@
 """result.json."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from framework.core.errors import EXIT_STATUS, DamagedFileError
+from framework.core.errors import EXIT_STATUS, ConfigError, DamagedFileError, RunError
 from framework.core.files import read_object, write_json
+from framework.core.forms import COUNT, NUMBER, check
+
+FORMAT = 1
+_LIMIT = 2**24
+_FORM = {
+    "status": ("completed", "stopped", "interrupted", "failed"),
+    **dict.fromkeys(("step", "updates", "skipped"), COUNT),
+    "metrics": {str: (None, *NUMBER)},
+    "best": (None, {"step": COUNT, "metric": str, "direction": ("min", "max"), "value": NUMBER}),
+    **dict.fromkeys(("reason", "weights"), (None, str)),
+    "seconds": NUMBER,
+}
 
 
 @dataclass
@@ -20,7 +32,7 @@ class Result:
     reason: str | None = None  # why it stopped, was interrupted or failed
     weights: str | None = None  # those that the test set, an evaluation or predictions used
     seconds: float = 0  # of the latest start
-    format: int = 1
+    format: int = FORMAT
 
     @property
     def finished(self) -> bool:
@@ -40,7 +52,19 @@ class Result:
         path = directory / "result.json"
         if not path.exists():
             return None
-        content = read_object(path)
-        if content.get("status") not in list(EXIT_STATUS):
-            raise DamagedFileError(f"{path} has no valid status.")
-        return cls(directory, **{each.name: content[each.name] for each in fields(cls)[1:] if each.name in content})
+        try:
+            content = vars(cls(directory, "")) | read_object(path, _LIMIT)
+            if (found := content["format"]) != FORMAT:
+                raise ConfigError(f"{path} has format {found!r}; this version reads format {FORMAT}.")
+            check(content, _FORM, path)
+        except DamagedFileError as error:
+            raise DamagedFileError(f"{error}. Delete it, and the run goes on from its checkpoint.") from error
+        return cls(directory, **{name: content[name] for name in _FORM})
+
+    @classmethod
+    def of_job(cls, directory: Path) -> "Result | None":
+        """Like `read`, but a damaged file fails only its own job."""
+        try:
+            return cls.read(directory)
+        except RunError as error:
+            return cls(directory, "failed", reason=str(error))

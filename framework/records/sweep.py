@@ -10,12 +10,15 @@ from typing import Any
 
 from framework.core.errors import ConfigError, DamagedFileError
 from framework.core.files import read_object, write_text
+from framework.core.forms import check
 from framework.core.objective import Objective
 from framework.records.result import Result
 
 FORMAT = 1
 NAME = "sweep.json"
-SAFE_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
+SAFE_NAME = re.compile(r"\w[\w.+-]{0,254}", re.ASCII)
+_JOB = {"name": str, "swept": dict, "config": dict, "settings": dict, "threads": (None, range(1, 2**16))}
+_FORM = {"jobs": [_JOB], "options": dict, "launcher": dict, "search": (None, [str]), "git": (None, dict)}
 
 
 @dataclass
@@ -44,13 +47,11 @@ class SweepFile:
         content = read_object(directory / NAME)
         if (found := content.pop("format", None)) != FORMAT:
             raise ConfigError(f"{directory} has format {found!r}; this version reads format {FORMAT}.")
-        try:
-            file = cls(**{**content, "jobs": [Entry(**entry) for entry in content["jobs"]]})
-            if not all(SAFE_NAME.fullmatch(entry.name) for entry in file.jobs):
-                raise ValueError("a job's name is not that of a folder in the sweep")
-        except (KeyError, TypeError, ValueError) as error:
-            raise DamagedFileError(f"{directory / NAME} is not a sweep's list of jobs: {error}") from error
-        return file
+        check(content, _FORM, directory / NAME)
+        jobs = [Entry(**{key: job[key] for key in _JOB}) for job in content["jobs"]]
+        if len({job.name for job in jobs if SAFE_NAME.fullmatch(job.name)}) < len(jobs):
+            raise DamagedFileError(f"{directory / NAME} does not give each job a folder of its own in the sweep.")
+        return cls(**{key: content[key] for key in _FORM} | {"jobs": jobs})
 
 
 def score(result: Result, settings: Mapping[str, Any]) -> tuple[Objective, float | None]:

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from framework.core.files import writing
 from framework.core.loss import Histogram
 from framework.trackers.tracker import Tracker, Tracking
 
+T = TypeVar("T")
 _OUTCOMES = {"completed": "STATUS_SUCCESS", "stopped": "STATUS_SUCCESS", "failed": "STATUS_FAILURE"}
 
 
@@ -42,7 +43,7 @@ class TensorBoard(Tracker):
     """Writes a row as one event, where torch's SummaryWriter would queue one for each value."""
 
     def open(self, run: Tracking) -> None:
-        folder = run.directory / "tensorboard"
+        folder, self._resumed = run.directory / "tensorboard", run.step
         # TensorBoard reads files in the order of their names, and believes the first hyperparameters that it
         # meets. So they have a file that sorts first, which each start replaces.
         self._session = _EventFile(folder / "events.out.tfevents.0.hparams")
@@ -62,15 +63,30 @@ class TensorBoard(Tracker):
         value = {"tag": f"_hparams_/{kind}", "metadata": {"plugin_data": data}}
         self._session.put(self._session.event(summary={"value": [value]}))
 
+    def _unwritten(self, step: int, values: Mapping[str, T]) -> Mapping[str, T]:
+        """What an earlier start logged at its checkpoint's own step, as it does the test scores, is not hidden."""
+        if not step or step != self._resumed:
+            return values
+        from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+        written: set[str] = set()
+        for path in sorted(self._events.path.parent.glob("events.*.framework")):
+            for event in LegacyEventFileLoader(str(path)).Load():
+                if event.HasField("session_log") and event.step <= step:
+                    written.clear()
+                elif event.step == step:
+                    written |= {value.tag for value in event.summary.value}
+        return {tag: value for tag, value in values.items() if tag not in written}
+
     def write(self, step: int, values: Mapping[str, float]) -> None:
         event = self._events.event(step=step)
-        for tag, value in values.items():
+        for tag, value in self._unwritten(step, values).items():
             event.summary.value.add(tag=tag, simple_value=value)
         self._events.put(event)
 
     def histograms(self, step: int, values: Mapping[str, Histogram]) -> None:
         event = self._events.event(step=step)
-        for tag, each in values.items():
+        for tag, each in self._unwritten(step, values).items():
             histogram = {"min": each.edges[0], "max": each.edges[-1], "num": sum(each.counts)}
             event.summary.value.add(tag=tag, histo={**histogram, "bucket_limit": each.edges[1:], "bucket": each.counts})
         self._events.put(event)

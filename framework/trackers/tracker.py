@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from framework.core.files import read_lines
+from framework.core.files import read_rows
 from framework.core.loss import Histogram
 
 
@@ -18,7 +18,7 @@ class Tracking:
 
     def history(self) -> Iterator[dict[str, Any]]:
         """The rows logged up to `step`."""
-        return (row for _, row in read_lines(self.directory / "metrics.jsonl"))
+        return read_rows(self.directory)
 
 
 class Tracker:
