@@ -130,13 +130,13 @@ def assert_weights(directory, expected, tolerance=0.0):
 
 
 class InterruptAt:
-    """A callback that sends its own process a real signal at these steps."""
+    """A callback that sends its own process a real signal at these steps, on the ranks that have examples."""
 
     def __init__(self, *steps):
         self.steps = steps
 
     def on_batch_ready(self, event):
-        if event.step in self.steps and event.rank == 0:
+        if event.step in self.steps:
             signal.raise_signal(signal.SIGTERM)
 
 

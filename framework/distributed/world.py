@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -41,11 +42,30 @@ def connect(device: torch.device, timeout: float) -> bool:
         return False
     limit = timedelta(seconds=timeout)
     store, rank, size = next(dist.rendezvous("env://", timeout=max(limit, timedelta(minutes=5))))
-    # After a restart the agent's store still holds the addresses of the dead ranks.
-    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
     return True
+
+
+def _name_of_attempt(store: Any, rank: int, size: int) -> str:
+    """After a restart, the agent's store still holds the addresses of the dead ranks, so each attempt needs keys
+    of its own. Each machine's agent counts restarts by itself, so the others take a ticket and ask the leader.
+    """
+    if rank:
+        name: str = store.get(f"answer-{store.add('tickets', 1)}").decode()
+        store.add(name, 1)
+        return name
+    name, answered = f"attempt-{store.add('attempts', 1)}", 0
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while (present := store.add(name, 0)) < size - 1:
+        if time.monotonic() > deadline:
+            raise RunError(f"Only {present + 1} of {size} ranks had started after {store.timeout}.")
+        for _ in range(store.add("tickets", 0) - answered):
+            answered += 1
+            store.set(f"answer-{answered}", name)
+        time.sleep(0.002)
+    return name
 
 
 class World:

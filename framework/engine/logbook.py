@@ -42,7 +42,7 @@ class Logbook:
             self._trackers.append(tracker)
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
-        if self._file is None:
+        if self._file is None or not values:
             return
         histograms = {key: value for key, value in values.items() if isinstance(value, Histogram)}
         numbers = {
@@ -50,17 +50,15 @@ class Logbook:
             for key, value in values.items()
             if key not in histograms
         }
-        if numbers:
-            line = memoryview((to_json({"step": step, **numbers}) + "\n").encode())
-            with writing(self.path):
-                while line:  # a disk that fills up takes a part, and refuses only the rest
-                    line = line[self._file.write(line) :]
-            self.rows += 1
+        line = memoryview((to_json({"step": step, **numbers}) + "\n").encode())
+        with writing(self.path):
+            while line:  # a disk that fills up takes a part, and refuses only the rest
+                line = line[self._file.write(line) :]
+        self.rows += 1
         for tracker in self._trackers:
-            if numbers:
-                tracker.write(step, numbers)
             if histograms:
                 tracker.histograms(step, histograms)
+            tracker.write(step, numbers)
 
     def note(self, step: int, values: Mapping[str, Any]) -> None:
         """A callback's values. They wait until the step is sure to count."""

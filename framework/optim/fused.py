@@ -23,6 +23,10 @@ def can_fuse(group: Group) -> bool:
     # Zeroed momentum stands in for torch's special first step, which is the same only without dampening.
     if kind is SGD and settings["dampening"]:
         return False
+    # On a CPU, torch 2.13's fused SGD gives wrong numbers for 16-bit parameters.
+    if kind is SGD and any(parameter.is_cpu and parameter.itemsize == 2 for parameter in group.parameters):
+        settings["fused"] = False
+        return False
     return all(parameter.dtype in _DTYPES for parameter in group.parameters)
 
 

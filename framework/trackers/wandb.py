@@ -1,15 +1,15 @@
 """Weights & Biases. Whatever goes wrong with it, training goes on."""
 
-import json
 import logging
 import os
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from framework.core.errors import EXIT_STATUS
-from framework.core.files import read_lines, write_text
+from framework.core.files import write_text
 from framework.core.loss import Histogram
 from framework.trackers.tracker import Tracker, Tracking
 
@@ -31,26 +31,34 @@ class Wandb(Tracker):
 
     def open(self, run: Tracking) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_SILENT", "true")
         import wandb
 
         self.wandb, folder = wandb, run.directory / "wandb"
         folder.mkdir(exist_ok=True)
         if not (folder / "id").exists():
             write_text(folder / "id", uuid.uuid4().hex[:12])
-        # wandb cannot forget steps, so those that a killed start already sent are not sent again.
-        self._sent: dict[str, int] = next((row for _, row in read_lines(folder / "sent")), {})
-        self._record = os.open(folder / "sent", os.O_WRONLY | os.O_CREAT, 0o666)
+        self._run, self._logs = self._connect(run), folder / "latest-run"
+        # wandb's own step is the row's number in metrics.jsonl, so a row has one place however often it is sent.
+        # A kill loses the rows that wandb had not passed on, and an offline start knows of none.
+        self._row, self._known = 0, self._run.step
+        self._histograms: dict[str, Any] = {}
+        for row in run.history():
+            self.write(row["step"], row)
+
+    def _connect(self, run: Tracking) -> Any:
         mode = self.mode or os.environ.get("WANDB_MODE", "online")
         if mode == "online":
             try:
                 if not self._has_key():  # wandb would prompt for one
                     raise LookupError("there is no login")
-                self._run = self._start(run, mode)
-                return
+                return self._start(run, mode)
             except Exception as error:
-                log.warning("wandb is offline (%s). Upload later with: wandb sync %s", error, folder / "offline-run-*")
+                cause, logs = " ".join(str(error).split()), run.directory / "wandb" / "offline-run-*"
+                log.warning("wandb is offline (%s). Upload later with: wandb sync %s", cause, logs)
+                self.wandb.teardown()  # its service would hold on to the run's id
                 mode = "offline"
-        self._run = self._start(run, mode)
+        return self._start(run, mode)
 
     def _has_key(self) -> bool:
         from wandb.sdk.lib import wbauth
@@ -76,37 +84,35 @@ class Wandb(Tracker):
             mode=mode,
             config=dict(run.hyperparameters),
             reinit="create_new",
-            settings=self.wandb.Settings(**{"silent": True, **private, **limits, **self.settings}),
+            settings=self.wandb.Settings(**{**private, **limits, **self.settings}),
         )
         started.define_metric("*", step_metric="step")
         return started
 
-    def _log(self, step: int, values: Mapping[str, Any]) -> None:
-        fresh = {key: value for key, value in values.items() if step > self._sent.get(key, -1)}
-        if not fresh or self._run is None:
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        row, histograms = self._row, self._histograms
+        self._row, self._histograms = row + 1, {}
+        if row < self._known or self._run is None:
             return
         try:
-            self._run.log({"step": step, **fresh})
+            self._run.log({"step": step, **values, **histograms}, step=row, commit=True)
         except Exception as error:
             log.warning("wandb stopped taking values at step %d (%s). metrics.jsonl has them all.", step, error)
             self._run = None
-        self._sent |= dict.fromkeys(fresh, step)
-        os.pwrite(self._record, json.dumps(self._sent).encode() + b"\n", 0)  # it only ever grows
-
-    def write(self, step: int, values: Mapping[str, float]) -> None:
-        self._log(step, values)
 
     def histograms(self, step: int, values: Mapping[str, Histogram]) -> None:
         make = self.wandb.Histogram
-        self._log(step, {key: make(np_histogram=(each.counts, each.edges)) for key, each in values.items()})
+        self._histograms = {key: make(np_histogram=(each.counts, each.edges)) for key, each in values.items()}
 
     def close(self, status: str) -> None:
-        os.close(self._record)
         try:
             if self._run is not None:
                 self._run.summary["status"] = status
                 if status == "interrupted":
                     self._run.mark_preempting()
+                began = time.monotonic()
                 self._run.finish(exit_code=EXIT_STATUS[status])
+                if time.monotonic() - began >= self.timeout:  # wandb then gives up without raising
+                    raise TimeoutError(f"no answer in {self.timeout} s")
         except Exception as error:
-            log.warning("wandb did not finish (%s). metrics.jsonl has every value.", error)
+            log.warning("wandb did not finish (%s). Upload the rest with: wandb sync %s", error, self._logs)

@@ -28,9 +28,9 @@ class Note:
 """
 
 
-def wandb_records(directory):
+def wandb_records(directory, starts=slice(None)):
     """An offline log is a 7-byte header, then 32 KiB blocks of fragments with 7-byte headers of their own."""
-    for path in sorted(Path(directory).glob("wandb/offline-run-*/*.wandb")):
+    for path in sorted(Path(directory).glob("wandb/offline-run-*/*.wandb"))[starts]:
         data, at, payload = path.read_bytes(), 7, b""
         while at + 7 <= len(data):
             if 32768 - at % 32768 < 7:
@@ -44,7 +44,8 @@ def wandb_records(directory):
 
 
 def wandb_history(directory):
-    found = (record.history.item for record in wandb_records(directory) if record.HasField("history"))
+    """Of the latest start."""
+    found = (record.history.item for record in wandb_records(directory, slice(-1, None)) if record.HasField("history"))
     return [{item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row} for row in found]
 
 
@@ -62,6 +63,7 @@ def test_after_a_kill_each_step_is_once_in_every_log(toy):
     command = Command(*arguments).until(lambda: waiting() and Path("run/checkpoints/step-000012").exists())
     os.kill(command.pid, signal.SIGKILL)
     command.wait(-signal.SIGKILL)
+    first = Path("run/wandb/id").read_text()
     heal()
     assert "Continuing from step 12" in cli(*arguments)
 
@@ -80,9 +82,10 @@ def test_after_a_kill_each_step_is_once_in_every_log(toy):
     assert (float(table[9]["val/loss"]), table[9]["'=1+1"]) == (rows(having="val/loss")[0]["val/loss"], "2")
     history = wandb_history("run")
     assert [(row["step"], row["train/loss"]) for row in history if "train/loss" in row] == expected
-    assert [row["spread.values"] for row in history if "spread.values" in row] == [[3, 4], [3, 4]]
+    assert [(row["_step"], row["step"]) for row in history] == list(enumerate(row["step"] for row in rows()))
+    assert [(row["step"], row["spread.values"]) for row in history if "spread.values" in row] == [(20, [3, 4])]
     starts = [record.run for record in wandb_records("run") if record.HasField("run")]
-    assert len({start.run_id for start in starts}) == 1
+    assert {start.run_id for start in starts} == {first}
     assert ("optimizer.lr", "0.01") in {(item.key, item.value_json) for item in starts[0].config.update}
 
 
@@ -149,5 +152,6 @@ def test_an_outage_in_the_middle_does_not_hold_up_the_run(toy, tmp_path):
         output = command.wait(0, 40).output
         server.shutdown()
     assert "wandb is offline" not in output
-    assert len([line for line in output.splitlines() if "wandb" in line]) <= 1, output
+    (notice,) = [line for line in output.splitlines() if "wandb" in line]
+    assert "wandb sync run/wandb/latest-run" in notice
     assert result()["step"] == 20

@@ -7,7 +7,7 @@ from torch.optim import SGD, Adam, AdamW
 
 from framework import ConfigError
 from framework.optim import FP32, FP64, NO_DECAY, Muon
-from tests.jobs import Tagger, assert_weights, classifying, plain_loop, rows, run_in_pieces, sequences, tagging
+from tests.jobs import Tagger, assert_weights, classifying, plain_loop, rows, run_in_pieces, sequences, tagging, weights
 
 OPTIMIZERS = {
     "adamw": partial(AdamW, lr=0.01, weight_decay=0.1),
@@ -29,6 +29,15 @@ def test_each_optimizer_steps_as_torchs_own_also_across_a_resume(name, precision
     model, _ = plain_loop(Tagger, examples, 8, 8, OPTIMIZERS[name])
     run_in_pieces(partial(tagging, examples, 8, 8, optimizer=OPTIMIZERS[name], precision=precision), 3)
     assert_weights("run", model.to(precision.input_dtype or torch.float32), tolerance)
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd", "nesterov"])
+def test_weights_in_bf16_follow_the_plain_loop(name):
+    examples = sequences(20)
+    model, _ = plain_loop(Tagger, examples, 8, 2, OPTIMIZERS[name])
+    tagging(examples, 8, 2, optimizer=OPTIMIZERS[name], precision=FP32(weights="bf16")).run()
+    difference = weights()["head.weight"] - model.head.weight
+    assert difference.abs().mean() < 1e-3
 
 
 def test_a_parameter_gets_the_settings_of_every_group_that_selects_it():
