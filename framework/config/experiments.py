@@ -10,6 +10,7 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from framework.config import hints
 from framework.core.errors import ConfigError, require
 from framework.core.files import read_text
 from framework.core.paths import CONF, SHIPPED
@@ -31,6 +32,8 @@ def shown_path(path: Path) -> str:
 def parse_yaml(text: str, path: Path) -> DictConfig:
     try:
         config = OmegaConf.load(io.StringIO(text))
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(f"{shown_path(path)} is not valid YAML{hints.for_yaml(text, error)}") from error
     except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError) as error:
         raise ConfigError(f"{shown_path(path)} is not valid YAML: {' '.join(str(error).split())}") from error
     require(isinstance(config, DictConfig), f"{shown_path(path)} must hold a mapping of keys to values.")
@@ -65,7 +68,7 @@ def lineage(name: str, seen: tuple[str, ...] = ()) -> dict[str, dict[str, Any]]:
         return {}
     path = known[name] / "config.yaml"
     found: dict[str, dict[str, Any]] = {}
-    chosen = {}
+    chosen: dict[str, Any] = {}
     for entry in _defaults(parse_yaml(read_text(path), path)):
         if isinstance(entry, str):
             found |= lineage(entry.removeprefix("/").removeprefix(f"{GROUP}/"), (*seen, name))

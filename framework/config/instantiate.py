@@ -166,7 +166,7 @@ class _Walk(Targets):
             parts["data"] = self._later(values.get("data"), ("data",))
         if required or "task" in values:
             self.find(values.get("task"), ("task",))
-            parts["task"] = self.function(values["task"], ("task",))
+            parts["task"] = self.make(values["task"], ("task",), callables=True)
         if required or "optimizer" in values:
             parts["optimizer"], parts["groups"] = self._optimizer(values.get("optimizer"), ("optimizer",))
         if values.get("scheduler") is not None:

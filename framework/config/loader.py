@@ -110,6 +110,8 @@ class Loader(ConfigLoaderImpl):
             stored["source"] = [*(base if isinstance(base, list) else [base]), source]
         else:
             stored.pop("load", None)
+        if isinstance(data := stored.get("data"), dict) and data.get("vocabulary") == "${.path}":
+            data["vocabulary"] = copy.deepcopy(data.get("path"))  # the weights know no other numbering
         return stored | {"mode": "train"}
 
     def _choices(self, lines: Sequence[str], stored: Mapping[str, Any] | None) -> tuple[list[str], list[Override]]:
@@ -124,6 +126,12 @@ class Loader(ConfigLoaderImpl):
             if each.is_sweep_override():
                 continue
             is_group = repository.group_exists(each.key_or_group) and not isinstance(each.value(), dict)
+            if is_group and isinstance(each.value(), int | float):
+                group, options = each.key_or_group, repository.get_group_options(each.key_or_group)
+                raise ConfigError(
+                    f"{each.input_line}: {group} takes the name of an option ({', '.join(options)}). "
+                    f"A setting of that option is given as {group}.KEY=VALUE; --cfg job lists them."
+                )
             if is_group or each.is_hydra_override():
                 choices.append(each.input_line)
             else:
@@ -233,7 +241,7 @@ class Loader(ConfigLoaderImpl):
                     f'{group}={option} needs an extra. In a clone, run: pip install ".[{extra}]"'
                 ) from error
             known = folders() if group == GROUP else self.repository.get_group_options(group)
-            hint = f" Its file would be experiments/{option}/config.yaml." if group == GROUP else ""
+            hint = f" Its file would be experiments/{option}/config.yaml, under {Path.cwd()}." if group == GROUP else ""
             raise ConfigError(
                 f"{group or 'The config'} has no option {option}. {nearest(option, known)}{hint}"
             ) from error

@@ -1,5 +1,6 @@
 """Command-line overrides, in Hydra's grammar."""
 
+import re
 from functools import lru_cache
 from pathlib import Path
 
@@ -24,6 +25,8 @@ def parse(line: str) -> Override:
     group = key.lstrip("+")
     if group == "experiment" or ((CONF / group).is_dir() and group.partition("/")[0] not in ("", "hydra")):
         key = group  # these groups are always in the defaults list, so a + would add them twice
+    if group == "experiment":  # as the shell completes it
+        value = re.sub(r"(?:\./)?experiments/|/(?:config\.yaml)?(?=,|$)", "", value)
     attempts = [f"{key}{equals}{value}"]
     if value and value[0] not in "[{'\"":
         attempts.append(f"{key}={','.join(map(quoted, value.split(',')))}")
@@ -38,7 +41,8 @@ def parse(line: str) -> Override:
             if errors[0].startswith("Error parsing override") or "while evaluating" in str(error):
                 errors[0] = " ".join(str(error).splitlines()[:2])
                 break
-    raise ConfigError(f"{line} is not an override of the form key=value: {errors[0]}")
+    cause = errors[0] if equals else "it has no =. Put no spaces around = or after a comma."
+    raise ConfigError(f"{line} is not an override of the form key=value: {cause}")
 
 
 @lru_cache(maxsize=1)

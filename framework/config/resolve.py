@@ -68,7 +68,8 @@ def _resolve(
     if not places:
         return result
     theirs = dict(BaseContainer._resolvers)
-    for name, resolver in {"oc.env": _environment, "hydra": _hydra, **SAMPLERS}.items():
+    ours: dict[str, Any] = {"oc.env": _environment, "hydra": _hydra, **SAMPLERS}
+    for name, resolver in ours.items():
         OmegaConf.register_new_resolver(name, resolver, replace=True)
     _Context.hydra, _Context.private = hydra, private
     try:

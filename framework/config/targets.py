@@ -3,12 +3,15 @@
 import inspect
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+import torch
 from hydra._internal.utils import _locate
 
+from framework.config import hints
 from framework.config.job import Job
 from framework.config.loader import STORED
 from framework.config.tree import Key, dotted, leaves
@@ -35,6 +38,16 @@ class Unbuilt:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.target, name) if inspect.isclass(self.target) else self
+
+
+@dataclass
+class Regenerated:
+    """A generator function as a dataset, which is called anew for each pass."""
+
+    call: Callable[[], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.call()
 
 
 @cache
@@ -79,13 +92,16 @@ class Targets:
                 continue
             if any(each.startswith(f"{dotted(key)}.") for each in used):
                 raise ConfigError(f"{self.where(leaf)} is not used by anything. {nearest(name, used)}")
-            raise ConfigError(f"{self.where(key)} is not a setting of {owner}. {nearest(key[-1], known)}")
+            real = [each for each in self.job.origins if not f"{each}.".startswith(f"{dotted(key)}.")]
+            raise ConfigError(f"{self.where(key)} is not a setting of {owner}. {hints.for_key(key, known, real)}")
 
     def find(self, node: Any, key: Key) -> Any:
         if not isinstance(node, Mapping):
             option = f" To choose that option, put `- override /{key[0]}: {node}` in the experiment's defaults."
             hint = option * (isinstance(node, str) and (CONF / dotted(key) / f"{node[:99]}.yaml").is_file())
-            raise ConfigError(f"{self.where(key)} must be a mapping with a _target_, not {node!r}.{hint}")
+            raise ConfigError(
+                f"{self.where(key)} must be a mapping with a _target_, not {node!r}.{hint}{hints.for_value(node)}"
+            )
         if "_target_" not in node:
             typo = next((name for name in node if "target" in str(name)), None)
             hint = f"Did you mean _target_ by {typo}?" if typo else "Is its name misspelt, or its option not chosen?"
@@ -93,17 +109,17 @@ class Targets:
         try:
             target = _locate(str(node["_target_"]))
         except (ImportError, ValueError) as error:
-            cause = error.__cause__ or error
-            detail = f"{type(cause).__name__}: {str(cause).splitlines()[0] if str(cause) else ''}"
+            detail = hints.for_target(str(node["_target_"]), error.__cause__ or error)
             raise ConfigError(
                 f"{self.where((*key, '_target_'))}: {node['_target_']} cannot be imported. {detail}"
             ) from error
         require(callable(target), f"{self.where((*key, '_target_'))}: {node['_target_']} is not a class or function.")
         return target
 
-    def make(self, node: Any, key: Key) -> Any:
+    def make(self, node: Any, key: Key, callables: bool = False) -> Any:
+        """With `callables`, the node or its members are meant to be called later, as for `function`."""
         if isinstance(node, list):
-            return [self.make(item, (*key, place)) for place, item in enumerate(node)]
+            return [self.make(item, (*key, place), callables) for place, item in enumerate(node)]
         if not isinstance(node, Mapping):
             return node
         if "_target_" not in node:
@@ -112,12 +128,16 @@ class Targets:
                     str(name).strip("_") != "target" or name == "target",
                     f"{self.where((*key, name))} must be _target_.",
                 )
-            return {name: self.make(child, (*key, name)) for name, child in node.items()}
-        if node.get("_partial_"):
-            return self.partial(node, key)
+            return {name: self.make(child, (*key, name), callables) for name, child in node.items()}
         call = self.partial(node, key)
-        if missing := self.missing(call):
-            raise ConfigError(f"{dotted((*key, missing[0]))} must be set: {_name(call)} has no default for it.")
+        missing, is_class = self.missing(call), inspect.isclass(_function(call))
+        if node.get("_partial_") or (missing and callables and not is_class):
+            return call
+        if missing:
+            hint = " To pass the function itself, add _partial_: true." * (not is_class)
+            raise ConfigError(f"{dotted((*key, missing[0]))} must be set: {_name(call)} has no default for it.{hint}")
+        if key[0] == "data" and inspect.isgeneratorfunction(call):
+            return Regenerated(call)
         if self.dry and not str(getattr(_function(call), "__module__", "")).startswith(_CHEAP):
             return Unbuilt(_function(call))
         return call()
@@ -126,9 +146,8 @@ class Targets:
         """Something that the framework will call. A function that lacks arguments needs no `_partial_`."""
         if node is None:
             return None
-        call = self.partial(node, key)
-        is_class = inspect.isclass(_function(call))
-        return call if node.get("_partial_") or (not is_class and self.missing(call)) else self.make(node, key)
+        self.find(node, key)
+        return self.make(node, key, callables=True)
 
     def missing(self, call: Any) -> list[str]:
         given, count = getattr(call, "keywords", {}), len(getattr(call, "args", ()))
@@ -141,13 +160,14 @@ class Targets:
         target = self.find(node, key)
         parameters = _parameters(target)
         open_ended = parameters is None or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        make = self.make if node.get("_recursive_", True) else lambda value, key: value
+        make = self.make if node.get("_recursive_", True) else lambda value, key, callables=False: value
         arguments = {}
         for name, value in node.items():
             if name in _SPECIAL or name in ours:
                 continue
             if parameters and name in parameters:
-                arguments[name] = make(self.typed(value, parameters[name], (*key, name)), (*key, name))
+                callables = "Callable" in str(parameters[name].annotation)
+                arguments[name] = make(self.typed(value, parameters[name], (*key, name)), (*key, name), callables)
             elif open_ended:
                 arguments[name] = make(value, (*key, name))
             else:
@@ -159,7 +179,7 @@ class Targets:
         return partial(target, *positional, **arguments) if positional or arguments else target
 
     def typed(self, value: Any, parameter: inspect.Parameter, key: Key) -> Any:
-        """Refuse text where a number or a switch belongs, and take 1e3 for 1000."""
+        """Refuse text where a number or a switch belongs. Take 1e3 for 1000, and a list for class weights."""
         hint = parameter.annotation
         if hint is parameter.empty and parameter.default is not None:
             hint = type(parameter.default)
@@ -168,12 +188,17 @@ class Targets:
             raise ConfigError(f"{self.where(key)} cannot be {value!r}. {nearest(value, typing.get_args(hint))}")
         if isinstance(value, list) and typing.get_origin(hint) is tuple:
             return tuple(value) if all(isinstance(item, _PLAIN) for item in value) else value
+        if isinstance(value, list) and torch.Tensor in kinds and parameter.name.endswith("weight"):
+            require(all(isinstance(item, int | float) for item in value), f"{self.where(key)} must list numbers.")
+            return torch.tensor(value, dtype=torch.get_default_dtype())
         if isinstance(value, float) and value.is_integer() and int in kinds and float not in kinds:
             return int(value)
-        plain = all(kind in _PLAIN or getattr(kind, "__name__", "") == "Tensor" for kind in kinds)
+        plain = all(kind in _PLAIN or kind is torch.Tensor for kind in kinds)
         if isinstance(value, str) and plain and str not in kinds:
             wanted = "true or false" if bool in kinds else "a number"
-            raise ConfigError(f"{self.where(key)} must be {wanted}, not the text {value!r}.")
+            raise ConfigError(f"{self.where(key)} must be {wanted}, not the text {value!r}.{hints.for_value(value)}")
+        if isinstance(value, str) and typing.get_origin(hint) in (tuple, list):
+            raise ConfigError(f"{self.where(key)} must be a list, written [1, 2], not the text {value!r}.")
         return value
 
 

@@ -61,7 +61,7 @@ class Duration:
 
     def __str__(self) -> str:
         amount = self.amount.numerator if self.amount.denominator == 1 else float(self.amount)
-        return f"{amount}{'' if self.unit == '%' else ' '}{self.unit}"
+        return f"{amount}{'' if self.unit == '%' else ' '}{self.unit.removesuffix('s' * (amount == 1))}"
 
 
 Length = Duration | str | int | float

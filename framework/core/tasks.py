@@ -1,6 +1,7 @@
 """Ready-made tasks. Each has the two-part form that pipelines need: `inputs` and `loss`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -8,10 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from framework.core.errors import RunError
+from framework.core.errors import RunError, require, require_callable
 from framework.core.loss import Loss, Mean
 
 IGNORED = -100
+_MODULES: dict[Any, type[nn.Module]] = {
+    F.cross_entropy: nn.CrossEntropyLoss,
+    F.nll_loss: nn.NLLLoss,
+    F.mse_loss: nn.MSELoss,
+    F.l1_loss: nn.L1Loss,
+    F.smooth_l1_loss: nn.SmoothL1Loss,
+    F.huber_loss: nn.HuberLoss,
+    F.binary_cross_entropy: nn.BCELoss,
+    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+}
+_ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
 
 
 def call(model: Callable[..., Any], inputs: Any) -> Any:
@@ -35,9 +47,19 @@ class Supervised:
     the batch or a `Mean`, `Sum`, `Max` or `Min`.
     """
 
-    def __init__(self, criterion: Callable[..., Tensor], metrics: Mapping[str, Any] | None = None):
+    def __init__(
+        self, criterion: Callable[..., Tensor], metrics: Mapping[str, Callable[..., Any] | None] | None = None
+    ):
+        require_callable("task.criterion", criterion)
+        require(not isinstance(criterion, type), "task.criterion is a class. Give an instance, with no _partial_.")
+        require(
+            isinstance(metrics or {}, Mapping) or hasattr(metrics, "items"),
+            "task.metrics must map names to metrics, such as {accuracy: {_target_: framework.accuracy}}.",
+        )
         self.criterion = _as_module(criterion)
         self.metrics = {name: metric for name, metric in (metrics or {}).items() if metric is not None}
+        for name, metric in self.metrics.items():
+            require_callable(f"task.metrics.{name}", getattr(metric, "update", metric))
         self._by_class = type(self.criterion) in (nn.CrossEntropyLoss, nn.NLLLoss)
 
     def to(self, device: torch.device, dtype: torch.dtype | None) -> None:
@@ -85,12 +107,14 @@ class Supervised:
         return total, counted.sum() if classes is None else (classes[targets * counted] * counted).sum()
 
     def _rows(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, int]:
-        elementwise = isinstance(self.criterion, nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss)
-        if elementwise and outputs.shape != targets.shape:
-            raise RunError(
-                f"The outputs have shape {tuple(outputs.shape)} and the targets {tuple(targets.shape)}. "
-                f"{type(self.criterion).__name__} would broadcast them into a wrong loss; make them equal."
-            )
+        if isinstance(self.criterion, _ELEMENTWISE):
+            if outputs.shape != targets.shape:
+                raise RunError(
+                    f"The outputs have shape {tuple(outputs.shape)} and the targets {tuple(targets.shape)}, but "
+                    f"{type(self.criterion).__name__} compares them number by number. Make the shapes equal."
+                )
+            if targets.dtype != outputs.dtype:  # Python's numbers are collated as float64 or int64
+                targets = targets.to(torch.promote_types(outputs.dtype, torch.float32))
         value, rows = self.criterion(outputs, targets), len(targets)
         if getattr(self.criterion, "reduction", None) == "sum":
             return value, rows
@@ -98,11 +122,12 @@ class Supervised:
 
 
 def _as_module(criterion: Any) -> Any:
-    """The module form of torch's classification losses, whose options show the true weight."""
+    """The module form of torch's common losses, which shows their kind and options."""
     function, options = (criterion.func, criterion.keywords) if isinstance(criterion, partial) else (criterion, {})
-    for functional, module in ((F.cross_entropy, nn.CrossEntropyLoss), (F.nll_loss, nn.NLLLoss)):
+    for functional, module in _MODULES.items():
         if function is functional:
-            return module(**options)
+            with suppress(TypeError):  # mse_loss and its like take a weight that their modules do not
+                return module(**options)
     return criterion
 
 
@@ -161,12 +186,21 @@ class Classifier:
         return _model_inputs(batch)
 
     def loss(self, outputs: Any, batch: Any) -> Loss:
-        logits, labels = (getattr(outputs, "logits", outputs), batch["labels" if "labels" in batch else "label"])
+        logits, labels = getattr(outputs, "logits", outputs), batch.get("labels", batch.get("label"))
+        if not isinstance(labels, Tensor) or labels.is_floating_point():
+            raise RunError(
+                f"Classifier needs class numbers in the field label or labels; the fields are {', '.join(batch)}. "
+                "For any other target, write a task: def task(model, batch) -> Loss."
+            )
         loss = _cross_entropy(logits, labels)
         return Loss(loss.total, loss.weight, {"accuracy": (logits.argmax(-1) == labels).sum()})
 
 
 def _model_inputs(batch: Any) -> dict[str, Any]:
+    if not isinstance(batch, Mapping):
+        raise RunError("This task takes examples that are mappings. For (inputs, targets), use framework.Supervised.")
+    if isinstance(batch.get("input_ids"), list):
+        raise RunError("input_ids holds lists. Make tensors of them with data.collate: {_target_: framework.Pad}.")
     return {key: value for key, value in batch.items() if isinstance(value, Tensor) and key not in ("labels", "label")}
 
 

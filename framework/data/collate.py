@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,9 +70,9 @@ def _stack(values: list[Any], name: Any) -> Any:
 class Pad:
     """Pads sequences along their first dimension, to the longest or the next multiple of `multiple`.
 
-    `values` gives the padding of particular fields, by key or by place in a tuple. `labels` gets -100,
-    which torch's losses ignore, and the rest get `value`. `mask` names a field to add to mappings, which
-    is true on the real positions of their first sequence.
+    `values` gives the padding of particular fields, by key or by place in a tuple. Targets (`labels`, `label`,
+    or a tuple's last field) get -100, which torch's class losses ignore, and the rest get `value`. `mask` names
+    a field to add to mappings, which is true on the real positions of their first sequence.
     """
 
     value: float = 0
@@ -82,15 +83,29 @@ class Pad:
     def __call__(self, examples: list[Any]) -> Any:
         if self.mask:
             examples = [{**example, self.mask: _ones(example)} for example in examples]
-        return _by_field(examples, None, self._join, _is_sequence)
+        first = examples[0]
+        paired = isinstance(first, tuple | list) and len(first) > 1 and not _is_sequence(first)
+        return _by_field(examples, None, partial(self._join, len(first) - 1 if paired else "labels"), _is_sequence)
 
-    def _join(self, values: list[Any], name: Any) -> Any:
+    def _join(self, target: Any, values: list[Any], name: Any) -> Any:
         if not all(map(_is_sequence, values)):
             return _stack(values, name)
-        padding = self.values.get(name, IGNORED if name == "labels" else self.value)
         rows = [torch.as_tensor(value) for value in values]
         longest = max(rows, key=len)
         length = -(-len(longest) // self.multiple) * self.multiple
+        padding = IGNORED if name == "labels" else self.value
+        if self.mask and name == self.mask:
+            padding = False
+        elif name in self.values:
+            padding = self.values[name]
+        elif name in (target, "label") and name != "labels":
+            if longest.dtype == torch.int64:
+                padding = IGNORED
+            elif any(len(row) < length for row in rows):
+                raise RunError(
+                    f"The targets (field {name!r}) are not classes, so a loss such as MSELoss would count their "
+                    f"padding. Write a task that leaves it out, and give Pad values: {{{name}: 0}}."
+                )
         # The extra row sets the length, and the dtype, which an empty list lacks.
         ruler = longest.new_empty(length, *longest.shape[1:])
         return pad_sequence([ruler, *rows], batch_first=True, padding_value=padding)[1:]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from framework.core.errors import ConfigError, require, require_count
+from framework.core.errors import ConfigError, require, require_callable, require_count
 
 
 @dataclass
@@ -39,12 +39,15 @@ class Data:
         require_count("data.batch_size", self.batch_size)
         require_count("data.workers", self.workers, 0)
         require_count("data.group_by_length", self.group_by_length, 0)
+        for key, function in {"collate": self.collate, "sizes": self.sizes}.items():
+            if function is not None:
+                require_callable(f"data.{key}", function)
         for key, count in {"eval_batch_size": self.eval_batch_size, "limit": self.limit}.items():
             if count is not None:
                 require_count(f"data.{key}", count)
 
     def training_set(self) -> Any:
-        require(self.train is not None, "data.train is not set.")
+        require(self.train is not None, "data.train is not set, or its function returned nothing.")
         if self.limit is None:
             return self.train
         if is_stream(self.train, "data.train"):
@@ -65,7 +68,10 @@ def is_stream(dataset: Any, key: str) -> bool:
     if isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset):
         raise ConfigError(f"{key} can be read only once. Give an object whose __iter__ starts afresh.")
     if isinstance(dataset, str | Mapping):
-        raise ConfigError(f"{key} must be a dataset, not {type(dataset).__name__}. Is a _target_ missing?")
+        hint = "For none, write null." if dataset == "None" else "Is a _target_ missing?"
+        raise ConfigError(f"{key} must be a dataset, not {type(dataset).__name__}. {hint}")
+    if isinstance(dataset, tuple) and len(dataset) <= 3 and all(getattr(part, "ndim", 0) for part in dataset):
+        raise ConfigError(f"{key} is a tuple of arrays. To pair their rows, give torch.utils.data.TensorDataset(x, y).")
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if indexed and not isinstance(dataset, IterableDataset):
         return False

@@ -51,7 +51,10 @@ class Windows:
 
 
 class Text(Windows):
-    """UTF-8 text, by character or by byte. `path` is a file, a folder of .txt files, a pattern or a list."""
+    """UTF-8 text, by character or by byte. `path` is a file, a folder of .txt files, a pattern or a list.
+
+    Characters are numbered by their order among those of the files `vocabulary`, by default `path`.
+    """
 
     def __init__(
         self,
@@ -61,8 +64,17 @@ class Text(Windows):
         unit: Literal["character", "byte"] = "character",
         val_share: float = 0.1,
         stride: int | None = None,
+        vocabulary: Paths | None = None,
     ):
-        ids, self.vocabulary = _encode(_files(path), unit)
+        ids, found = _encode(_files(path), unit)
+        self.vocabulary = (
+            _encode(_files(vocabulary, "data.vocabulary"), unit)[1] if vocabulary and unit != "byte" else found
+        )
+        if found != self.vocabulary:
+            unknown = "".join(sorted(set(found) - set(self.vocabulary)))
+            require(not unknown, f"{path} has characters that data.vocabulary ({vocabulary}) lacks: {unknown[:40]!r}.")
+            numbers = {character: number for number, character in enumerate(self.vocabulary)}
+            ids = np.array([numbers[character] for character in found], np.min_scalar_type(len(numbers)))[ids]
         super().__init__(ids, context, split, val_share, stride)
 
 
@@ -92,19 +104,19 @@ class Tokens(Windows):
         super().__init__(np.asarray(ids), context, split, val_share, stride)
 
 
-def _files(paths: Paths) -> tuple[tuple[Path, int], ...]:
+def _files(paths: Paths, key: str = "data.path") -> tuple[tuple[Path, int], ...]:
     """The files, with their times of change, so that the cache below never serves an old text."""
     files = []
     for each in [paths] if isinstance(paths, str | Path) else paths:
         path = Path(each).expanduser()
         found = [path] if path.is_file() else path.rglob("*.txt") if path.is_dir() else map(Path, glob.glob(str(path)))
         listed = sorted(found)
-        require(listed, f"There is no text file at {path}.")
+        require(listed, f"There is no text file at {path} ({key}).")
         files += listed
     return tuple((file, file.stat().st_mtime_ns) for file in files)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _encode(files: tuple[tuple[Path, int], ...], unit: str) -> tuple[np.ndarray, list[str]]:
     require_choice("data.unit", unit, ["character", "byte"])
     text = "".join(read_text(file) for file, _ in files)

@@ -1,11 +1,13 @@
 """Everything that a run is made of, as ordinary objects."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from torch import dtype, nn
 from torch.optim import AdamW, Optimizer
 
 from framework.checkpoint.keys import check_rules
@@ -26,6 +28,18 @@ from framework.parallel.place import Model
 from framework.trackers import TensorBoard, Tracker
 
 _RUN_UNITS = ("steps", "epochs", "tokens")
+# The command line takes an option's name for these, so people try one here.
+_OBJECTS = {
+    "optimizer": "partial(torch.optim.AdamW, lr=1e-3)",
+    "scheduler": "framework.Schedule(start, phases)",
+    "precision": "framework.optim.BF16()",
+    "accumulation": "framework.data.FixedAccumulation(4)",
+    "clipping": "framework.optim.ClipNorm(1.0)",
+    "gc": "framework.AutoGC()",
+    "parallel": "framework.parallel.FSDP()",
+    "trackers": "[framework.trackers.TensorBoard()]",
+    "callbacks": "[framework.callbacks.EarlyStopping()]",
+}
 
 
 @dataclass
@@ -101,14 +115,22 @@ class Settings:
     record: Record = field(default_factory=Record)
 
     def __post_init__(self) -> None:
-        require(callable(self.task), "task must be callable: task(model, batch) -> Loss.")
+        for key, example in _OBJECTS.items():
+            value = getattr(self, key)
+            plain = any(
+                isinstance(each, str | float | int | dtype) for each in (value if type(value) is list else [value])
+            )
+            require(not plain, f"{key} takes an object, such as {example}, not {value!r}.")
+        for stage in self.full_stages():
+            _check_task(stage.task)
         require_count("seed", self.seed, 0)
         require(self.seed < 2**63, "seed must be below 2**63.")
         require_count("max_non_finite", self.max_non_finite)
         require_positive("export.shard_gb", self.export_shard_gb)
         require_choice("checkpoint.use", self.checkpoint_use, ["best", "last"])
         require_choice("compile", self.compile, COMPILE_MODES)
-        require_choice("device", str(self.device).partition(":")[0], ["auto", "cpu", "cuda"])
+        known = str(self.device).partition(":")[0] in ("auto", "cpu", "cuda")
+        require(known, f"device cannot be {self.device!r}. Choose from: auto, cpu, cuda.")
         for key in ("checkpoint.keep", "evaluate.batches", "threads"):
             if (count := getattr(self, key.replace(".", "_"))) is not None:
                 require_count(key, count)
@@ -151,11 +173,26 @@ class Settings:
         return [Stage(**(vars(own) | stage)) for stage in given] or [own]
 
 
-def by_name(items: Mapping[str, Any] | Sequence[Any]) -> dict[str, Any]:
+def _check_task(task: Any) -> None:
+    """A loss function in the task's place would fail deep inside torch. Its first parameter gives it away."""
+    require(callable(task), "task must be callable: task(model, batch) -> Loss.")
+    function = task.forward if isinstance(task, nn.Module) else task
+    if inspect.isfunction(function) or inspect.ismethod(function):
+        signature = inspect.signature(function)
+        names = list(signature.parameters)
+        require(
+            names[:1] not in (["input"], ["output"], ["outputs"], ["logits"], ["pred"], ["preds"]),
+            f"task is called with (model, batch), not ({', '.join(names[:2])}). A loss function goes in "
+            "framework.Supervised, as its criterion.",
+        )
+        require(names[:1] != ["batch"], "task is called with (model, batch), in that order.")
+
+
+def by_name(items: Mapping[str, Any] | Sequence[Any] | None) -> dict[str, Any]:
     if isinstance(items, Mapping):
         return {name: item for name, item in items.items() if item is not None}
     named: dict[str, Any] = {}
-    for number, item in enumerate(items):
+    for number, item in enumerate(items or ()):
         name = type(item).__name__
         named[f"{name}{number}" if name in named else name] = item
     return named

@@ -2,14 +2,16 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import torch
 
 from framework.checkpoint import manifest
 from framework.checkpoint.keys import map_keys, select
 from framework.checkpoint.reader import Checkpoint
 from framework.checkpoint.store import newest_intact, open_checkpoint, path_of
 from framework.checkpoint.weights import ModelState, export, locate, read_weights
-from framework.core.errors import ConfigError, DamagedFileError, require
+from framework.core.errors import ConfigError, DamagedFileError, require, require_choice
 from framework.core.files import new_directory
 from framework.distributed.world import World
 from framework.engine.run import Run
@@ -32,6 +34,17 @@ def choose(directory: Path, use: str, world: World) -> tuple[Checkpoint, str]:
         log.warning("The best checkpoint cannot be used, so the last one is. %s", error)
         return last, f"the last checkpoint (step {last.step:,}), because the best is damaged"
     return chosen, f"the best checkpoint (step {step:,})"
+
+
+def load_weights(directory: str | Path, use: Literal["best", "last"] = "best") -> dict[str, Any]:
+    """For `load_state_dict`: the weights at a run's best or last checkpoint, or at the checkpoint with this path.
+
+    In a process group, every rank must call it.
+    """
+    require_choice("use", use, ["best", "last"])
+    path, world = Path(directory).expanduser(), World(torch.device("cpu"))
+    saved = open_checkpoint(path, world) if (path / manifest.NAME).exists() else choose(path, use, world)[0]
+    return {name: tensor[()].clone() for name, tensor in saved.weights(averaged=True).items()} | saved.shared()["extra"]
 
 
 def load_source(run: Run) -> None:

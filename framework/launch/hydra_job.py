@@ -21,7 +21,8 @@ def around(master: DictConfig, job: Job, number: int | None, work: Callable[[Job
         if number is not None:
             hydra.job.num, hydra.job.id = number, str(number)
     if not (hydra.callbacks or hydra.job.chdir or hydra.job.env_set or hydra.output_subdir):
-        HydraConfig.instance().cfg = master  # Hydra's own way copies the config five times
+        # Hydra's own way copies the config five times.
+        HydraConfig.instance().cfg = master  # type: ignore[assignment]
         return work(job)
     config: Any = OmegaConf.create({**job.config, "hydra": hydra})
     job.directory, callbacks = job.directory.absolute(), Callbacks(config)

@@ -71,6 +71,10 @@ def multirun(loader: Loader, master: DictConfig, lines: Sequence[str]) -> int:
             "with them and with hydra.sweep.dir=DIR.",
         )
         earlier = SweepFile.read(directory)
+        searching = any(each.key_or_group.startswith(("hydra/sweeper", "hydra.sweeper")) for each in parsed)
+        require(
+            earlier.search is not None or not searching, f"{directory} is not a search, so it has no sweeper to set."
+        )
         if earlier.search is not None:  # the sweeper makes the same choices again, and finds those jobs done
             lines = [*earlier.search, *(line for line in lines if not line.startswith("resume="))]
             master, earlier = loader.load_configuration(loader.name, lines, RunMode.MULTIRUN), None

@@ -16,7 +16,7 @@ from framework.core.errors import require
 from framework.launch import directories, forking, hydra_job
 from framework.launch.failures import Failure
 from framework.records.directory import require_ours
-from framework.records.terminal import console, summary
+from framework.records.terminal import console, errors, summary
 
 
 def run(loader: Loader, master: DictConfig, lines: Sequence[str]) -> int | Failure:
@@ -63,6 +63,11 @@ def _start(master: DictConfig, job: Job, new: bool) -> int | Failure:
     if not outer and ranks != 1:
         forking.stay_forkable()
     validate(job, outer)
+    if job.settings["mode"] != "train" and not job.settings.get("source") and os.environ.get("RANK", "0") == "0":
+        errors.print(
+            "Warning: No source is set, so this uses the model as it is made. Add source=DIR for a run's weights.",
+            style="yellow",
+        )
     if job.command["dry_run"]:
         from framework.launch.dry_run import dry_run
 

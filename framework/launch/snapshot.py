@@ -105,4 +105,4 @@ def in_use() -> Frozen | None:
 def use(code: Frozen | None) -> None:
     if code and not in_use():
         submitted_git_state[code.root] = code.git
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), code)  # type: ignore[arg-type]
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), code)

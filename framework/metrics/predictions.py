@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from framework.core.errors import RunError
+from framework.core.files import to_json
 from framework.core.tensor_files import write_tensors
 
 _PART_BYTES = 2**30
@@ -35,6 +36,13 @@ def columns(output: Any, size: int, name: str = "") -> dict[str, Any]:
     return {name: output.detach().to("cpu", copy=True) if isinstance(output, Tensor) else output}
 
 
+def _line(row: dict[str, Any]) -> str:
+    try:
+        return to_json(json.loads(json.dumps(row, default=lambda value: value.tolist())))
+    except AttributeError as error:
+        raise RunError(f"predict returned a {type(error.obj).__name__}, which JSON cannot hold.") from error
+
+
 class Predictions:
     """Tensors whose rows differ in shape are stored an example at a time, as `NAME.INDEX`."""
 
@@ -52,7 +60,7 @@ class Predictions:
         if plain:
             with (self.directory / "predictions.jsonl").open("a", encoding="utf-8") as file:
                 for row in zip(*plain.values()):
-                    print(json.dumps(dict(zip(plain, row)), default=lambda value: value.tolist()), file=file)
+                    print(_line(dict(zip(plain, row))), file=file)
         for name in batch.keys() - plain.keys():
             self._tensors.setdefault(name, []).append(batch[name])
             self._bytes += batch[name].nbytes

@@ -1,8 +1,9 @@
 """The terminal and run.log. Users' text is never read as markup."""
 
 import logging
+import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -50,7 +51,8 @@ def logging_to(directory: Path | None) -> Iterator[None]:
         for logger, (own, propagate) in zip(loggers, before):
             logger.handlers, logger.propagate = own, propagate
         for handler in handlers:
-            handler.close()
+            with suppress(OSError):  # on a full disk, this would hide the error that ended the run
+                handler.close()
 
 
 def number(value: float | None) -> str:
@@ -89,5 +91,7 @@ def summary(result: Result) -> str:
         rows["tested with" if result.updates else "weights"] = result.weights
     rows["directory"] = str(result.directory)
     if result.status == "interrupted":
-        rows["continue"] = "run it again in this directory, or with resume=DIRECTORY"
+        command = f"python -m framework.run {shlex.quote(f'resume={result.directory}')}"
+        stored = (result.directory / "config.yaml").exists()
+        rows["continue"] = command if stored else "call run() again, with this directory"
     return f"{title}\n{aligned(rows)}"
