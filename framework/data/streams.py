@@ -2,9 +2,10 @@
 
 import copy
 import pickle
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -17,6 +18,8 @@ from framework.data.indexed import epoch_steps
 from framework.data.spec import Data
 from framework.data.workers import loading
 from framework.distributed.world import World
+
+T = TypeVar("T")
 
 
 class Stream:
@@ -71,12 +74,24 @@ class Stream:
                 return
             epoch, state = epoch + 1, None
 
+    def _together(self, action: Callable[[], T]) -> T:
+        """This rank's result. A rank that failed alone would leave the others waiting in the next collective."""
+        results: list[T] = []
+        self.world.each(lambda: results.append(action()))
+        return results[0]
+
+    @contextmanager
+    def _loading(self, dataset: Any, state: Any = None) -> Iterator[tuple[Any, Iterator[Any]]]:
+        with ExitStack() as stack:
+            opening = loading(StatefulDataLoader, dataset, self.data.workers, state)
+            yield self._together(lambda: stack.enter_context(opening))
+
     def _strided(self, stream: Any, division: Division, seed: int, state: Any) -> Generator[Step, None, bool]:
         dataset = Strided(stream, self.data.collate, division, seed, state)
         least = division.batch_size if self.data.drop_last else 1
-        with loading(StatefulDataLoader, dataset, self.data.workers) as (_, loaded):
+        with self._loading(dataset) as (_, loaded):
             items = (item for item in loaded if item["size"] >= least or state)
-            item = next(items, None)
+            item = self._together(lambda: next(items, None))
             marks = set(self.world.gather(item and item["mark"]))
             found = item is not None
             while item or len(marks) > 1:
@@ -87,13 +102,10 @@ class Stream:
                         "attribute divides_itself = True. If it has a random generator of its own, seed it."
                     )
                 assert item is not None
-                following, failure = _peek(items)
+                following = next(items, None)  # without it, nobody knows whether this step ends the epoch
                 if following and following["size"] < least:
                     following = None
-                last = following is None and failure is None
-                yield Step([Microbatch(*part) for part in item["parts"]], item["size"], last, item["state"])
-                if failure:
-                    raise failure
+                yield Step([Microbatch(*part) for part in item["parts"]], item["size"], not following, item["state"])
                 item = following
         return found
 
@@ -103,15 +115,18 @@ class Stream:
         share = base + (division.rank < extra)
         alone = replace(division, batch_size=share, rank=0, ranks=1, constant=True)
         dataset = OwnShare(stream, self.data.collate, alone, seed)
-        workers = self.data.workers
-        with loading(StatefulDataLoader, dataset, workers, state and state["loader"]) as (loader, loaded):
+        with self._loading(dataset, state and state["loader"]) as (loader, loaded):
             items = (item for item in loaded if item["size"] == share or not self.data.drop_last)
-            item, failure = _peek(items)
+            item, following = self._together(lambda: next(items, None)), None
+
+            def look_ahead() -> tuple[int, int, bool]:
+                nonlocal following
+                following = next(items, None)
+                return division.rank, item["size"] if item else 0, bool(following)
+
             while True:
                 after = pickle.dumps({"layout": self._layout(division), "loader": loader.state_dict()})
-                following, later = _peek(items) if item else (None, None)
-                mine = (division.rank, item["size"] if item else 0, bool(following or later))
-                shares = set(self.world.each(lambda mine=mine, failure=failure: _unless(failure, mine)))  # type: ignore[misc]
+                shares = set(self.world.each(look_ahead))
                 if not any(size for _, size, _ in shares):
                     return False
                 parts = item["parts"] if item else []
@@ -122,18 +137,4 @@ class Stream:
                 yield Step([Microbatch(*part) for part in parts], sum(size for _, size, _ in shares), last, after)
                 if last:
                     return True
-                item, failure = following, later
-
-
-def _peek(items: Iterator[dict[str, Any]]) -> tuple[dict[str, Any] | None, Exception | None]:
-    """Read ahead to learn whether the epoch ends. A failure belongs to the later step, so it is held back."""
-    try:
-        return next(items, None), None
-    except Exception as error:
-        return None, error
-
-
-def _unless(failure: Exception | None, value: Any) -> Any:
-    if failure:
-        raise failure
-    return value
+                item = following

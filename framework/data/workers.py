@@ -1,6 +1,7 @@
 """Loader workers that ignore the signals meant for the run, and never outlive it."""
 
 import gc
+import multiprocessing
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,9 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data._utils.signal_handling import _remove_worker_pids, _set_worker_pids
 
+from framework.core.errors import RunError
 from framework.core.trees import map_tensors
-from framework.distributed.signals import end_with, held_back
+from framework.distributed.signals import end_with, ending, held_back
 
 _INLINE_BYTES = 2**18
 
@@ -41,6 +44,53 @@ def _start_worker(parent: int, _worker: int) -> None:
     gc.enable()
 
 
+def _require_alive(workers: list[Any]) -> None:
+    for process in workers:
+        if process.exitcode:
+            raise RunError(f"A data loader worker {ending(process.exitcode)}.") from None
+
+
+def _watched(iterator: Any) -> Iterator[Any]:
+    """torch raises a worker's death from a signal handler, at whatever line is running: in an update, or between
+    two collectives. Here it is told of the workers only while their next item is awaited.
+    """
+    pids = tuple(process.pid for process in iterator._workers)
+    while True:
+        try:
+            _set_worker_pids(id(iterator), pids)
+            _require_alive(iterator._workers)
+            item = next(iterator)
+        except StopIteration:
+            return
+        except Exception:
+            _require_alive(iterator._workers)
+            raise
+        finally:
+            _remove_worker_pids(id(iterator))
+        yield item
+
+
+def _start(loader: Any) -> Any:
+    others = multiprocessing.active_children()
+    try:
+        with held_back():  # workers inherit the mask
+            iterator = iter(loader)
+        if loader.num_workers:
+            _remove_worker_pids(id(iterator))
+            iterator._worker_pids_set = False
+    except BaseException:
+        _kill([process for process in multiprocessing.active_children() if process not in others])
+        raise
+    return iterator
+
+
+def _kill(workers: list[Any]) -> None:
+    """They cannot see the SIGTERM that torch and Python's exit would send."""
+    for process in workers:
+        process.kill()
+        process.join()
+
+
 @contextmanager
 def loading(
     kind: Callable[..., Any], dataset: Any, workers: int, state: Any = None, **options: Any
@@ -61,13 +111,10 @@ def loading(
         )
         if state is not None:
             loader.load_state_dict(state)
-        with held_back():  # workers inherit the mask
-            iterator = iter(loader)
+        iterator = _start(loader)
     try:
-        yield loader, iterator
+        yield loader, _watched(iterator) if workers else iterator
     finally:
         if workers:
             iterator._shutdown_workers()
-            for process in iterator._workers:  # one that is stuck cannot see torch's SIGTERM
-                process.kill()
-                process.join()
+            _kill(iterator._workers)

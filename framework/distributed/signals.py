@@ -79,6 +79,13 @@ def held_back() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+def ending(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    name = signal.Signals(-exit_code).name
+    return f"was killed by {name}" + ", as happens when memory runs out" * (name == "SIGKILL")
+
+
 def end_with(parent: int) -> None:
     """Have the kernel kill this process when its parent dies, however that happens."""
     if sys.platform == "linux":

@@ -1,6 +1,5 @@
 """Telling the user why a run did not finish."""
 
-import signal
 import time
 import traceback
 from contextlib import suppress
@@ -54,13 +53,6 @@ class Failure:
                 log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} ERROR {self.reason}\n{self.trace}")
             result.status, result.reason = "interrupted" if self.status == "interrupted" else "failed", self.reason
             result.write()
-
-
-def ending(exit_code: int) -> str:
-    if exit_code >= 0:
-        return f"exited with status {exit_code}"
-    name = signal.Signals(-exit_code).name
-    return f"was killed by {name}" + ", as happens when memory runs out" * (name == "SIGKILL")
 
 
 def _trace(error: BaseException) -> str:

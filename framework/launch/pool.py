@@ -14,11 +14,11 @@ from omegaconf import DictConfig
 
 from framework.config.job import Job
 from framework.core.errors import EXIT_STATUS
-from framework.distributed.signals import held_back, interruption
+from framework.distributed.signals import ending, held_back, interruption
 from framework.launch import forking, hydra_job, snapshot
 from framework.launch.board import Board
 from framework.launch.execute import execute
-from framework.launch.failures import Failure, ending
+from framework.launch.failures import Failure
 from framework.launch.slots import Slots
 from framework.records.result import Result
 from framework.records.terminal import console, errors

@@ -18,9 +18,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from framework.config.job import Job
-from framework.distributed.signals import held_back, interruption
+from framework.distributed.signals import ending, held_back, interruption
 from framework.launch import forking, snapshot
-from framework.launch.failures import Failure, ending
+from framework.launch.failures import Failure
 from framework.records.environment import usable_cores
 
 _LAST_WORDS = 0.5  # seconds for rank 0 to close its logs after another has failed
@@ -34,7 +34,7 @@ class _Watch:
     def __init__(self, context: Any, ranks: int, folder: Path):
         self.pids, self.asked = context.RawArray("i", ranks), context.RawValue("i", 0)
         self.folder, self.parent = folder, os.getpid()
-        self.deaths: dict[int, str] = {}
+        self.deaths: dict[int, int | None] = {}  # exit codes; None where the launcher collected it first
 
     def signal_all(self, number: int) -> None:
         for pid in filter(None, self.pids):
@@ -52,20 +52,23 @@ class _Watch:
         if self.deaths:
             return
         for rank, pid in enumerate(self.pids):
-            with suppress(ChildProcessError):
+            try:
                 ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) if pid else None
-                if ended and ended.si_status:
-                    by_signal = ended.si_code != os.CLD_EXITED
-                    self.deaths[rank] = ending(-ended.si_status if by_signal else ended.si_status)
+            except ChildProcessError:
+                self.deaths[rank], self.pids[rank] = None, 0
+                continue
+            if ended and ended.si_status:
+                self.deaths[rank] = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
         if self.deaths:
             time.sleep(_LAST_WORDS)
             self.signal_all(signal.SIGKILL)
 
-    def first_failure(self) -> Failure:
+    def first_failure(self, collected: dict[int, int]) -> Failure:
+        """`collected` has the exit codes that the launcher saw."""
         reports = {int(path.stem): pickle.loads(path.read_bytes()) for path in self.folder.glob("*.failure")}
-        for rank, how in self.deaths.items():
-            if rank not in reports:
-                return Failure("failed", f"Rank {rank} {how}.")
+        for rank, code in (self.deaths or collected).items():
+            if rank not in reports and (code := code or collected.get(rank)):
+                return Failure("failed", f"Rank {rank} {ending(code)}.")
         if not reports:
             return Failure("failed", "A rank ended without a word.")
         rank, failure = min(reports.items(), key=lambda item: (item[1].secondary, item[1].moment))
@@ -90,6 +93,7 @@ def _rank(job: Job, work: Callable[[Job], int | Failure], watch: _Watch, threads
         torch.set_num_threads(threads)
         outcome = work(job)
         if isinstance(outcome, int):
+            watch.pids[rank] = 0  # its end will be no death
             return outcome
         draft = watch.folder / f"{rank}.draft"
         draft.write_bytes(pickle.dumps(outcome))
@@ -129,8 +133,8 @@ def execute_on_ranks(job: Job, ranks: int, work: Callable[[Job], int | Failure])
                 watch.forward()
         try:
             return max(elastic_launch(config, _rank)(job, work, watch, threads, snapshot.in_use()).values())
-        except ChildFailedError:
-            failure = watch.first_failure()
+        except ChildFailedError as error:
+            failure = watch.first_failure({rank: each.exitcode for rank, each in error.failures.items()})
         finally:
             interruption.forward = None
             signal.signal(signal.SIGCHLD, before)

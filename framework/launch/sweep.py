@@ -58,7 +58,7 @@ class Sweep:
         self.outside: Any = None  # a launcher other than ours
         self._numbers = {entry.name: number for number, entry in enumerate(self.file.jobs)}
         self._shown: set[str] = set()
-        self._seen: dict[Path, Result] = {}  # how jobs ended, which a full disk may have kept out of their folders
+        self._unfinished: dict[Path, Result] = {}  # as the jobs told it; a full disk takes no result.json
 
     def _freeze_code(self) -> None:
         if snapshot.in_use():
@@ -140,12 +140,13 @@ class Sweep:
         )
         numbered = [(self._numbers[entry.name], job) for entry, job in todo]
         if slots:
-            self._seen |= {each.directory: each for each in run_jobs(self.master, numbered, slots, self.options)}
+            results = run_jobs(self.master, numbered, slots, self.options)
+            self._unfinished |= {each.directory: each for each in results if not each.finished}
         else:
             self.outside.run(numbered, self.options)
 
     def statuses(self) -> set[str]:
-        results = (self._seen.get(job.directory) or Result.of_job(job.directory) for job in self.asked.values())
+        results = (self._unfinished.get(job.directory) or Result.of_job(job.directory) for job in self.asked.values())
         return {result.status if result else "interrupted" for result in results}
 
     def _report_is_stale(self) -> bool:

@@ -68,7 +68,7 @@ def draw_case(seed, number):
     if shares_examples and "batch_growth" in callbacks:
         callbacks.remove("batch_growth")
     roomy = dataset != "Divided" and ranks * accumulation <= 4 and "batch_growth" not in callbacks
-    steps = draw.randint(14, 24)
+    steps = draw.randint(13, 19)
     stages = {
         "head": {"duration": steps // 3, "freeze": "!head"},
         "all": {"duration": steps - steps // 3, "optimizer": {"lr": 0.003}},
@@ -81,7 +81,7 @@ def draw_case(seed, number):
             "val": {"_target_": f"{_PARTS}.Indexed", "count": 7},
             "test": draw.choice([None, {"_target_": f"{_PARTS}.Indexed", "count": 5}]),
             "batch_size": 12,
-            "workers": draw.choice([0, 0, 1, 2]),
+            "workers": min(draw.choice([0, 0, 1, 2]), 4 - ranks),
         },
         "seed": draw.randrange(100),
         "ranks": ranks,
@@ -98,7 +98,7 @@ def draw_case(seed, number):
         }.get(layout, {}),
         "callbacks": {name: _CALLBACKS[name] for name in callbacks},
         "log": {"every": draw.choice([1, 2, 5])},
-        "evaluate": {"every": draw.choice([4, 7, "30%"])},
+        "evaluate": {"every": draw.choice([5, 7, "30%"])},
         "checkpoint": {"every": draw.choice([1, 3, 5, "0.05s"]), "keep": draw.choice([1, 2, 2, 3])},
     }
     options = [
@@ -108,9 +108,9 @@ def draw_case(seed, number):
         f"scheduler={draw.choice(['constant', 'cosine_warmup', 'wsd', 'plateau'])}",
         f"callbacks=[{','.join(callbacks)}]",
     ]
-    swept = ["-m", "seed=1,2", f"sweep.jobs={draw.randint(1, 2)}"] if draw.random() < 0.25 else []
-    count = draw.randint(6, 10)
-    faults = [_draw_fault(draw, _levels(config, swept), 1.5 / count) for _ in range(count)]
+    swept = ["-m", "seed=1,2", f"sweep.jobs={draw.randint(1, 2)}"] if draw.random() < 0.2 else []
+    count = draw.randint(8, 12)
+    faults = [_draw_fault(draw, _levels(config, swept), 1.3 / count) for _ in range(count)]
     faults.sort(key=lambda fault: fault.moment == "export")  # little else is left to do after it
     return Case(f"{seed}:{number}", config, options, swept, faults)
 

@@ -45,13 +45,11 @@ def free_disk():
 
 
 def limit_sizes(command, draw):
-    """Writes past a few kilobytes fail with EFBIG, as under a quota. False if no process was left."""
-    size, limited = draw.randrange(100, 4000), False
+    """Writes past a few kilobytes fail with EFBIG, as under a quota."""
+    size = draw.randrange(100, 4000)
     for pid in command.family():
         with suppress(ProcessLookupError):
             resource.prlimit(pid, resource.RLIMIT_FSIZE, (size, size))
-            limited = True
-    return limited
 
 
 def send(command, name, target, levels, draw):

@@ -11,6 +11,7 @@ import sys
 import threading
 from contextlib import suppress
 
+from framework.distributed.signals import end_with
 from tests.processes import Command
 
 MOMENTS = ("startup", "training", "evaluation", "save", "export")
@@ -84,5 +85,6 @@ def _audit(event, arguments):
 def main():
     from framework.run import main
 
+    end_with(os.getppid())  # or a campaign that is stopped could leave it waiting
     sys.addaudithook(_audit)
     return main()

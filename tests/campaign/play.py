@@ -1,7 +1,6 @@
 """Playing one case: an undisturbed run, and then the same one through its faults to its end."""
 
 import gc
-import pkgutil
 import random
 import shutil
 import signal
@@ -10,13 +9,11 @@ import time
 import traceback
 from collections import deque
 from contextlib import chdir, closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
-from pathlib import Path
 
 import yaml
 
-import framework
 from tests.campaign import faults
 from tests.campaign.compare import assert_same, outcome, runs_in, status_of
 from tests.campaign.moments import Gate
@@ -25,9 +22,14 @@ from tests.toy import write_toy
 
 _HANG = 90  # seconds; far below parallel.timeout, which must not be what ends a run
 _STRAIGHT, _DISTURBED = faults.DISK / "straight", faults.DISK / "disturbed"
-_OF_THE_DISK = ("full disk", "size limit")
-# Any command may also get to its end, and must then have the undisturbed result.
-_ENDINGS = {"SIGTERM": {75}, "SIGKILL": {1}, "full disk": {1}, "size limit": {1}}
+_WARM = """
+    framework.run framework.launch.command framework.launch.single framework.launch.multirun framework.launch.plugins
+    framework.launch.pool framework.launch.ranks framework.callbacks framework.parallel.pipeline framework.report
+    framework.parallel.sharded framework.parallel.tensor tests.campaign.parts plotly.offline antlr4.LL1Analyzer
+    tensorboard.plugins.hparams.plugin_data_pb2 tensorboard.summary.writer.record_writer torch.distributed.checkpoint
+    torch.distributed.elastic.rendezvous.c10d_rendezvous_backend torch.profiler._cupti_monitor
+"""
+_OF_THE_DISK = {"full disk": "No space left", "size limit": "File too large"}
 
 
 @dataclass
@@ -40,12 +42,9 @@ class Report:
 
 def warm_up():
     """Import here what every command would."""
-    for module in pkgutil.walk_packages(framework.__path__, "framework."):
-        if module.name.split(".")[1] != "experiments":
-            with suppress(ImportError):  # an extra that is not installed
-                import_module(module.name)
-    for name in ("tests.campaign.parts", "tensorboard.plugins.hparams.plugin_data_pb2", "plotly.offline"):
-        import_module(name)
+    for name in _WARM.split():
+        with suppress(ImportError):  # it has moved, which costs only time
+            import_module(name)
 
 
 def play(case):
@@ -93,33 +92,26 @@ class _Trial:
     def start(self):
         """One command, with the next fault. Gives its exit status."""
         with closing(Gate()) as gate:
-            fault = self.arm(gate)
-            command, allowed, struck, kind, target = gate.start(*self.command_for(_DISTURBED)), {0}, None, None, None
+            fault, hits = self.arm(gate), []
+            command = gate.start(*self.command_for(_DISTURBED))
             try:
                 while fault:
                     command.until(lambda: gate.holds() or command.status is not None, _HANG)
                     if not gate.holds():
+                        self.ahead.appendleft(fault)
                         break
-                    struck, (kind, target), fault = fault, *self.strike(command, gate, fault)
-                    if kind == "SIGKILL" and target in ("parent", "group"):
-                        allowed.add(-signal.SIGKILL)
-                    elif kind and (kind, target) != ("SIGTERM", "worker"):
-                        allowed |= _ENDINGS[kind]
+                    hit, fault = self.strike(command, gate, fault)
+                    hits.append(hit)
             finally:
                 command.wait(timeout=_HANG)
                 faults.free_disk()
-        if command.status == 1 and kind in _OF_THE_DISK:  # otherwise no write has met the limit
-            self.note(kind, struck.moment)
+        for hit in hits:
+            if hit.kind in _OF_THE_DISK and any(cause in command.output for cause in _OF_THE_DISK.values()):
+                self.note(hit.kind, hit.moment)  # only now is it known that a write met it
         self.report.story.append(f"exit status {command.status}")
-        assert command.status in allowed, f"status {command.status}, not one of {allowed}:\n{command.output}"
-        if command.status == 75:
-            self.check_saved()
-        if command.status == 1 and kind == "full disk":
-            assert "No space left" in command.output, f"the cause is not named:\n{command.output}"
-        if kind != "size limit" and not (kind == "SIGKILL" and target == "worker"):
-            assert "Traceback" not in command.output, f"a traceback:\n{command.output}"
-        if command.status and struck.damage:
-            self.damage_newest(random.Random(struck.seed))
+        self.check_ending(command, hits)
+        if command.status and hits[-1].damage:
+            self.damage_newest(random.Random(hits[-1].seed))
         return command.status
 
     def arm(self, gate):
@@ -131,36 +123,50 @@ class _Trial:
         return fault
 
     def strike(self, command, gate, fault):
-        """Gives what was hit, if anything, and the next fault if this command should not even notice."""
-        draw, kind, target = random.Random(fault.seed), fault.kind, None
+        """Gives the fault as it turned out. A command may not miss a worker, so then it also gets the next one."""
+        draw = random.Random(fault.seed)
         if fault.delay:
             gate.release()
             time.sleep(fault.delay)
-        if kind.startswith("SIG"):
-            target = faults.send(command, kind, fault.target, self.case.levels, draw)
-            landed = target is not None
-        elif kind == "full disk" and self.mounted:
+        if fault.kind not in _OF_THE_DISK:
+            fault = replace(fault, target=faults.send(command, fault.kind, fault.target, self.case.levels, draw))
+            if fault.target:
+                self.note(f"{fault.kind} to {fault.target}", fault.moment)
+        elif fault.kind == "full disk" and self.mounted:
+            fault = replace(fault, target="disk")
             faults.fill_disk(draw)
-            landed = True
         else:
-            kind, landed = "size limit", faults.limit_sizes(command, draw)
-        following = self.arm(gate) if (kind, target) == ("SIGTERM", "worker") else None
+            fault = replace(fault, kind="size limit", target="disk")
+            faults.limit_sizes(command, draw)
+        following = self.arm(gate) if fault.target == "worker" else None
         if not fault.delay:
             gate.release()
-        if target:
-            self.note(f"{kind} to {target}", fault.moment)
-        return (kind if landed else None, target), following
+        return fault, following
+
+    def check_ending(self, command, hits):
+        """Any command may also get to its end, and must then have the undisturbed result."""
+        allowed, output, landed = {0}, command.output, {(hit.kind, hit.target) for hit in hits if hit.target}
+        for kind, target in landed:
+            if kind == "SIGTERM":
+                allowed.add(0 if target == "worker" else 75)
+            else:
+                allowed.add(-signal.SIGKILL if target in ("parent", "group") else 1)
+        assert command.status in allowed, f"status {command.status}, not one of {allowed}:\n{output}"
+        # The error for a worker that dies while it starts is torch's own, and a size limit also cuts the output short.
+        if not landed & {("SIGKILL", "worker"), ("size limit", "disk")}:
+            assert "Traceback" not in output, f"a traceback:\n{output}"
+            if command.status == 1 and landed <= {("SIGKILL", "rank"), ("SIGKILL", "job")}:
+                assert "killed by SIGKILL" in output, f"the cause is not named:\n{output}"
+            if command.status == 1 and ("full disk", "disk") in landed:
+                assert _OF_THE_DISK["full disk"] in output, f"the cause is not named:\n{output}"
+        for run in runs_in(_DISTURBED) if command.status == 75 else ():
+            if status_of(run) == "interrupted":
+                logged = max((row["step"] for row in rows(run)), default=0)
+                assert logged <= max(saved_steps(run), default=0), f"{run} did not save step {logged}"
 
     def note(self, kind, moment):
         self.report.hits.append((kind, moment))
         self.report.story.append(f"{kind} ({moment})")
-
-    def check_saved(self):
-        """Status 75 promises that nothing is lost."""
-        for run in runs_in(_DISTURBED):
-            if status_of(run) == "interrupted":
-                logged = max((row["step"] for row in rows(run)), default=0)
-                assert logged <= max(saved_steps(run), default=0), f"{run} did not save step {logged}"
 
     def damage_newest(self, draw):
         unfinished = [run for run in runs_in(_DISTURBED) if status_of(run) not in ("completed", "stopped")]

@@ -2,7 +2,6 @@
 
 import json
 import random
-import zlib
 from functools import partial
 from pathlib import Path
 

@@ -1,0 +1,110 @@
+"""Faults at the end of an epoch, a run or a sweep, which chance seldom finds."""
+
+import multiprocessing
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import IterableDataset
+
+from framework import RunError
+from framework.trackers import TensorBoard
+from tests.jobs import assert_weights, classifying, points, result, rows, saved_steps
+from tests.processes import Command, cli, on_ranks
+from tests.report.folders import summary
+from tests.toy import heal, waiting
+
+SWEEP = ("-m", "experiment=toy", "sweep.jobs=1", "hydra.sweep.dir=sweep")
+
+
+class Unreliable(IterableDataset):
+    """On the last rank, its connection drops just before it would have ended."""
+
+    def __init__(self, divides_itself):
+        self.divides_itself = divides_itself
+
+    def __iter__(self):
+        yield from zip(*points(24).tensors)
+        if (not dist.is_initialized() or dist.get_rank() == 1) and not Path("healed").exists():
+            raise ConnectionError
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("divides_itself", [False, True])
+def test_a_stream_that_fails_at_the_end_of_an_epoch_goes_on_exactly(divides_itself, ranks):
+    def train(directory):
+        classifying(directory, data={"train": Unreliable(divides_itself)}, log_every=1).run()
+
+    with pytest.raises(ConnectionError):
+        on_ranks(ranks, lambda: train("run"))
+    heal()
+    on_ranks(ranks, lambda: (train("run"), train("straight")))
+    assert_weights("run", "straight")
+    assert rows("run") == rows("straight")
+
+
+def test_a_dead_worker_fails_the_run_between_steps_and_is_named():
+    class Kill:
+        def on_update_starting(self, event):
+            if event.step == 2:
+                os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+                time.sleep(0.3)  # in which torch would raise
+
+    with pytest.raises(RunError, match="A data loader worker was killed by SIGKILL"):
+        on_ranks(1, classifying(data={"workers": 1, "val": None}, callbacks=[Kill()]).run)
+    assert saved_steps() == [2]
+
+
+def test_test_scores_reach_tensorboard_once_after_a_kill_just_before_the_result():
+    for _ in range(3):
+        Path("run/result.json").unlink(missing_ok=True)
+        classifying(data={"test": points(5)}, trackers=[TensorBoard()]).run()
+    (point,) = EventAccumulator("run/tensorboard").Reload().Scalars("test/loss")
+    assert (point.step, point.value) == (12, pytest.approx(result()["metrics"]["test/loss"]))
+
+
+def test_a_run_is_not_finished_until_its_callbacks_have_closed():
+    class Last:
+        def on_run_start(self, event):
+            pass
+
+        def close(self):
+            seen.append(Path("run/result.json").exists())
+
+    seen = []
+    classifying(callbacks=[Last()]).run()
+    assert seen == [False]
+
+
+def test_a_report_that_is_older_than_a_result_is_written_again(toy):
+    cli(*SWEEP, "seed=0,1", "task.fault=raise", status=1)
+    heal()
+    for job in ("seed-0", "seed-1"):  # as if the sweep had been killed after its last job
+        cli(f"resume=sweep/{job}")
+    cli("resume=sweep")
+    assert [row["status"] for row in summary("sweep")] == ["completed"] * 2
+
+
+def test_a_result_that_is_damaged_during_a_sweep_fails_only_its_job(toy):
+    command = Command(*SWEEP, "task.fault=none,wait").until(waiting)
+    Path("sweep/task.fault-none/result.json").write_text("{")
+    heal()
+    command.wait(1)
+    assert [row["status"] for row in summary("sweep")] == ["damaged", "completed"]
+    assert "Delete it" in cli("resume=sweep", status=1)
+    Path("sweep/task.fault-none/result.json").unlink()
+    cli("resume=sweep")
+    assert [row["status"] for row in summary("sweep")] == ["completed"] * 2
+
+
+def test_a_job_that_can_write_nothing_still_tells_the_sweep_why(toy):
+    command = Command(*SWEEP, "task.fault=wait").until(waiting)
+    resource.prlimit(waiting()[0], resource.RLIMIT_FSIZE, (0, 0))
+    heal()
+    assert "failed: Could not write" in command.wait(1).output and "File too large" in command.output
+    assert not list(Path("sweep").rglob("*.partial"))
