@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from framework.core.tasks import CausalLM, Classifier, NextToken, Supervised, accuracy  # noqa: F401
     from framework.data import Data, Pad, mix  # noqa: F401
     from framework.engine.settings import Stage  # noqa: F401
+    from framework.engine.weights import load_weights  # noqa: F401
     from framework.optim import Schedule  # noqa: F401
     from framework.runner import Runner  # noqa: F401
 
@@ -23,6 +24,7 @@ _HOMES = {
     "data": "Data Pad mix",
     "distributed.garbage": "AutoGC ManualGC",
     "engine.settings": "Stage",
+    "engine.weights": "load_weights",
     "optim": "Schedule",
     "runner": "Runner",
 }

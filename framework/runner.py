@@ -42,13 +42,11 @@ class Runner(Settings):
             require(saved or not done, f"{start.directory} is finished, and has no checkpoint to go on from.")
             run = build(self, world, start.directory, saved)
             if done and saved and saved.step == done.step and _is_over(run):
-                changed = ", ".join(self.record.material)
-                require(
-                    not changed,
-                    f"{start.directory} is finished, so {changed} can have no effect. Raise duration, or use a new directory.",
-                )
+                changed, advice = ", ".join(self.record.material), "Raise duration, or use a new directory."
+                require(not changed, f"{start.directory} is finished, so {changed} can have no effect. {advice}")
                 load_evaluated(run, saved)
                 if world.leader:
+                    console.print(f"{start.directory} is already finished, so nothing was trained. {advice}")
                     console.print(summary(done))
                 return done
             return Loop(run, start).train()
@@ -117,7 +115,8 @@ class Loop:
                     self.train_stage()
             self.checkpoints.wait()
             self.display.close()
-            return self.finish()
+            ending = self.finish()
+        return self.start.end(*ending)  # last, because a finished result vouches for what callbacks write on closing
 
     def train_stage(self) -> None:
         run, outside = self.run, self.outside
@@ -273,11 +272,12 @@ class Loop:
             restore_learning(run, saved)
             run.ledger.non_finite, self.unsaved = 0, True
 
-    def finish(self) -> Result:
+    def finish(self) -> tuple[str, str | None, str | None]:
+        """Gives the status, its reason, and the weights that were tested."""
         run = self.run
         if not _is_over(run):
             run.listeners.emit(RunEnd, status="interrupted")
-            return self.start.end("interrupted", self.outside.interrupted)
+            return "interrupted", self.outside.interrupted, None
         final = Checkpoint(path_of(self.checkpoints.directory, run.progress.step), run.world.device)
         run.world.lead(lambda: export_weights(run, final))
         tested = None
@@ -291,4 +291,4 @@ class Loop:
             load_evaluated(run, final)
         status = "stopped" if run.stopped else "completed"
         run.listeners.emit(RunEnd, status=status)
-        return self.start.end(status, run.stopped, tested)
+        return status, run.stopped, tested

@@ -5,7 +5,7 @@ defaults:
   - override /scheduler: wsd
 model:
   _target_: framework.experiments.shakespeare.gpt.GPT
-  vocabulary: {_target_: framework.data.vocabulary_size, path: "${data.path}", unit: "${data.unit}"}
+  vocabulary: {_target_: framework.data.vocabulary_size, path: "${data.vocabulary}", unit: "${data.unit}"}
   context: ${data.context}
   width: 128
   layers: 4

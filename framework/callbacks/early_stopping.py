@@ -26,6 +26,7 @@ class EarlyStopping:
             event.run.stages[-1].data.named("val") or not objective.metric.startswith("val/"),
             f"early_stopping watches {objective.metric}, but data.val is not set.",
         )
+        event.run.require_repeatable_evaluation("early_stopping")
         watched = f"{objective.direction} {objective.metric}"
         if not event.step or watched != self.objective:
             self.objective, self.best, self.waited = watched, math.inf, 0

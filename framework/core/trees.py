@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -60,6 +61,13 @@ def fill(tensor: Tensor, full: Any) -> None:
     """Copy this rank's part of `full`, which is a tensor or anything that slices like one."""
     if local(tensor).numel():
         local(tensor).copy_(full[region(tensor)])
+
+
+@lru_cache(maxsize=256)
+def constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A scalar that must not be changed. An operation on a Python number takes twice as long as one on this."""
+    with torch.inference_mode(False):
+        return torch.full((), value, dtype=dtype, device=device)
 
 
 def read_numbers(values: list[Any]) -> list[Any]:

@@ -75,7 +75,7 @@ def _at_once(dataset: Any) -> Callable[[np.ndarray], Any] | None:
 
         def rows(indices: np.ndarray) -> list[torch.Tensor]:
             chosen = torch.from_numpy(indices)
-            return [tensor.index_select(0, chosen.to(tensor.device)) for tensor in dataset.tensors]
+            return [each.index_select(0, chosen if each.is_cpu else chosen.to(each.device)) for each in dataset.tensors]
 
         return rows
     if getter is Subset.__getitem__ and (inner := _at_once(dataset.dataset)):

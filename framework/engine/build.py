@@ -8,7 +8,6 @@ from torch import nn
 
 from framework.checkpoint.reader import Checkpoint
 from framework.core.catalog import Catalog
-from framework.core.duration import Duration
 from framework.core.errors import require
 from framework.core.objective import Objective
 from framework.core.seeds import derive, seed_as_scripts_do
@@ -122,8 +121,7 @@ def enter_stage(run: Run, number: int) -> None:
     run.timeline = Timeline(progress, stage.duration, run.feed.source.epoch_steps, run.data.batch_size)
     run.rates = Rates(stage.scheduler, run.optimizers, run.timeline, run.objective, world.device)
     if run.rates.driven and run.rates.driven.on_plateau:
-        by_clock = settings.evaluate_every and Duration.parse(settings.evaluate_every).unit == "seconds"
-        require(not by_clock, "With scheduler=plateau, evaluation affects the weights, so it cannot go by the clock.")
+        run.require_repeatable_evaluation("scheduler=plateau")
         require(
             run.data.named("val") or not run.objective.metric.startswith("val/"),
             f"scheduler=plateau watches {run.objective.metric}, but data.val is not set.",

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from framework.core.errors import RunError, nearest, require
 from framework.core.files import new_directory
@@ -18,11 +19,12 @@ from framework.core.seeds import derive, reseed_for_model
 from framework.core.tasks import call
 from framework.core.trees import local
 from framework.data.feed import one_pass
+from framework.data.spec import is_stream
 from framework.distributed.garbage import collector
 from framework.engine.run import Run
-from framework.engine.work import as_loss
+from framework.engine.work import read_result
 from framework.metrics.predictions import Predictions, columns
-from framework.metrics.readings import take_readings, to_host
+from framework.metrics.readings import to_host
 from framework.metrics.totals import Totals
 
 _BATCHES_PER_READ = 64
@@ -82,11 +84,14 @@ def evaluate(run: Run, split: str, batches: int | None = None) -> dict[str, floa
     values: dict[str, float] = {}
     pooled = Totals()
     for key, dataset in run.data.named(split).items():
-        totals, waiting = Totals(), []
+        totals, waiting, most = Totals(), [], batches or run.settings.evaluate_batches
+        if most and not is_stream(dataset, f"data.{key}"):  # the same examples on any layout
+            count = min(len(dataset), most * (run.data.eval_batch_size or run.data.batch_size))
+            dataset, most = Subset(dataset, range(count)), None
         with _evaluating(run), closing(_results(run, key, dataset, run.stage.task)) as results:  # type: ignore[type-var]
-            for part, result in filter(None, islice(results, batches or run.settings.evaluate_batches)):
+            for part, result in filter(None, islice(results, most)):
                 if result is not None or run.layout.reports:
-                    readings = take_readings(as_loss(result, part.size))
+                    _, _, readings = read_result(result, part.size)
                     waiting += readings if run.layout.reports else []
                 if len(waiting) >= _BATCHES_PER_READ:
                     totals.add(to_host([waiting])[0])

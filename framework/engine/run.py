@@ -13,6 +13,8 @@ import torch
 from torch import nn
 
 from framework.core.catalog import Catalog
+from framework.core.duration import Duration
+from framework.core.errors import require
 from framework.core.objective import Objective
 from framework.core.timeline import Progress, Timeline
 from framework.core.trees import map_tensors
@@ -87,6 +89,11 @@ class Run:
     def protected(self) -> set[int]:
         """The steps of the checkpoints that outlive the retention."""
         return {*self.kept.values(), *([self.best["step"]] if self.best else [])}
+
+    def require_repeatable_evaluation(self, user: str) -> None:
+        every = self.settings.evaluate_every
+        by_clock = every and Duration.parse(every).unit == "seconds"
+        require(not by_clock, f"With {user}, evaluation affects the weights, so it cannot go by the clock.")
 
     def division(self) -> Division:
         """How a full batch is divided now."""

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -54,13 +55,14 @@ class Update:
 
     def _fetch(self) -> None:
         run, self._failure = self.run, None
+        began = time.perf_counter()
         try:
-            with run.timing("data"):
-                self._batch = run.feed.next()
+            self._batch = run.feed.next()
         except Exception as error:  # the other ranks learn of it in the reduction
             if run.layout.lockstep:
                 raise
             self._batch, self._failure = Step([], 0, False), error
+        run.spent["data"] += time.perf_counter() - began
         run.listeners.microbatches = len(self._batch.microbatches)
         place = (run.progress.step, run.layout.data_rank, run.layout.stage)
         reseed_for_model(derive(run.settings.seed, place), run.world.device)
@@ -80,7 +82,7 @@ class Update:
         self._clip(orders)
         orders = self._consult(events.BEFORE_UPDATE, orders)
 
-        ok = gradients.norm < (-math.inf if orders.skip else math.inf)  # false for NaN, and so for zero weight
+        ok = gradients.below(-math.inf if orders.skip else math.inf)  # false for NaN, and so for zero weight
         run.optimizers.step(gradients, self._rates, ok)
         if self.buffers:
             self.buffers.keep_if(ok, run.layout.share)

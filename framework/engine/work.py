@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from framework.core.errors import RunError
 from framework.core.events import BackwardDone, BatchReady, LossComputed
 from framework.core.loss import Loss, Microbatch, Task
+from framework.core.trees import constant
 from framework.metrics.readings import Reading, take_readings
 
 if TYPE_CHECKING:
@@ -21,20 +23,21 @@ _MEAN, _SUM = 1, 2  # how torch's losses note their reduction
 _INSPECTED_STEPS = 3
 
 
-def as_loss(result: Any, size: int, inspect: bool = False) -> Loss:
+def read_result(result: Any, size: int, inspect: bool = False) -> tuple[Tensor, int, list[Reading]]:
+    """A scalar, the factor that makes it the microbatch's total, and the readings. The first of those is the loss."""
     loss = result if isinstance(result, Loss) else None
-    total = loss.total if loss else result
-    if not isinstance(total, Tensor):
-        what = "nothing" if result is None else f"a {type(total).__name__}" + " as Loss.total" * bool(loss)
+    scalar = loss.total if loss else result
+    if not isinstance(scalar, Tensor):
+        what = "nothing" if result is None else f"a {type(scalar).__name__}" + " as Loss.total" * bool(loss)
         raise RunError(f"The task returned {what}. {_FORM}")
-    if total.ndim:
-        if total.numel() != 1:
-            raise RunError(f"The task's loss has shape {tuple(total.shape)}, and must be one number. {_FORM}")
-        total = total.reshape(())
-        loss = loss and Loss(total, loss.weight, loss.metrics)
+    if scalar.ndim:
+        if scalar.numel() != 1:
+            raise RunError(f"The task's loss has shape {tuple(scalar.shape)}, and must be one number. {_FORM}")
+        scalar = scalar.reshape(())
+        loss = loss and Loss(scalar, loss.weight, loss.metrics)
     if inspect:
-        _inspect(total.grad_fn, loss)
-    return loss or Loss(total * size, size)
+        _inspect(scalar.grad_fn, loss)
+    return (scalar, 1, take_readings(loss)) if loss else (scalar, size, [("loss", "average", scalar.detach(), size)])
 
 
 def _inspect(node: Any, loss: Loss | None) -> None:
@@ -71,22 +74,38 @@ class Microbatches:
             self._emit(BatchReady, index, batch=batch)
         return batch
 
-    def root(self, index: int, result: Any) -> Tensor:
+    def _record(self, index: int, result: Any) -> tuple[Tensor, Any]:
+        """Gives a scalar, and the factor of its gradient."""
         part = self.parts[index]
-        loss = as_loss(result, part.size, self.run.progress.step < _INSPECTED_STEPS)
-        readings, root = take_readings(loss), loss.total
+        scalar, scale, readings = read_result(result, part.size, self.run.progress.step < _INSPECTED_STEPS)
         if part.filler:
-            return root * 0
+            return scalar, 0
         weight = readings[0][3]
-        if not root.requires_grad and weight != 0:
+        if not scalar.requires_grad and weight != 0:
             raise RunError("The loss does not depend on any trainable parameter. Was it detached, or all frozen?")
-        if isinstance(weight, Tensor):
+        if isinstance(weight, Tensor) and (weight.dtype != torch.int64 or weight.device != self.run.world.device):
             weight = weight.to(self.run.world.device, torch.float64, non_blocking=True)
         self.weight = weight + self.weight if self.readings else weight
         self.readings += readings
         if self.listening:
+            loss = result if isinstance(result, Loss) else Loss(scalar * scale, scale)
             self._emit(LossComputed, index, batch=self._shown.pop(index), loss=loss)
-        return root if self.factor is None else root * self.factor
+        return scalar, scale if self.factor is None else self.factor * scale
+
+    def root(self, index: int, result: Any) -> Tensor:
+        scalar, scale = self._record(index, result)
+        return scalar * scale
+
+    def backpropagate(self, index: int, result: Any) -> None:
+        scalar, scale = self._record(index, result)
+        if not scalar.requires_grad:
+            return
+        if type(scalar) is not Tensor or scalar.dtype.itemsize < 4:
+            (scalar * scale).backward()
+            return
+        # The engine itself: on a small model, the checks in `backward()` are a tenth of the pass.
+        seed = scale if isinstance(scale, Tensor) else constant(scale, scalar.dtype, scalar.device)
+        _engine_run_backward((scalar,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
     def done(self, index: int) -> None:
         if self.listening:

@@ -67,4 +67,9 @@ def _scalar(value: Any, name: str) -> Any:
 def to_host(lists: list[list[Reading]]) -> list[list[Reading]]:
     """The same readings with Python numbers, for one read of the device per dtype."""
     numbers = iter(read_numbers([part for readings in lists for reading in readings for part in reading[2:]]))
-    return [[(name, kind, next(numbers), next(numbers)) for name, kind, _, _ in readings] for readings in lists]
+    return [[_summed(name, kind, next(numbers), next(numbers)) for name, kind, _, _ in each] for each in lists]
+
+
+def _summed(name: str, kind: str, value: Any, weight: Any) -> Reading:
+    """An `average` is a mean whose value has yet to be multiplied by its weight."""
+    return (name, "mean", value * weight, weight) if kind == "average" else (name, kind, value, weight)

@@ -4,6 +4,7 @@ They take the pending divisor and the skip flag as tensors, so the host reads no
 cached lists also saves the Python in `step()`, which is a fifth of a small model's step.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,38 +31,51 @@ def can_fuse(group: Group) -> bool:
     return all(parameter.dtype in _DTYPES for parameter in group.parameters)
 
 
+@dataclass
+class _Alike:
+    """The parameters of one dtype that have a gradient."""
+
+    places: list[int]  # among all that have one
+    parameters: list[Tensor]
+    slots: list[list[Tensor]]
+
+
 class Fused:
     def __init__(self, group: Group):
         self.group = group
         self.adam = type(group.optimizer) is not SGD
-        self._cached: dict[tuple[str, ...], list[tuple[list[int], list[list[Tensor]]]]] = {}
+        self._cached_for: Any = None
 
     def forget(self) -> None:
         """The optimizer's state was replaced."""
-        self._cached.clear()
+        self._cached_for = None
 
     def _slots(self, settings: dict[str, Any]) -> tuple[str, ...]:
         if self.adam:
-            return ("step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if settings["amsgrad"] else []))
+            return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + settings["amsgrad"]]
         return ("momentum_buffer",) if settings["momentum"] else ()
 
-    def _lists(self, present: list[nn.Parameter], slots: tuple[str, ...]) -> list[tuple[list[int], list[list[Tensor]]]]:
-        """For each dtype, the places in `present`, and the lists of parameters and of each slot."""
-        by_dtype: dict[torch.dtype, tuple[list[int], list[list[Tensor]]]] = {}
-        for place, parameter in enumerate(present):
-            state = self.group.optimizer.state[parameter]
-            for slot in slots:
-                if slot == "step":
-                    state[slot] = torch.as_tensor(state.get(slot, 0), dtype=torch.float32, device=parameter.device)
-                elif state.get(slot) is None:
-                    state[slot] = torch.zeros_like(parameter)
-                else:  # it may have been saved in another precision
-                    state[slot] = state[slot].to(parameter.dtype)
-            places, columns = by_dtype.setdefault(parameter.dtype, ([], [[] for _ in range(1 + len(slots))]))
-            places.append(place)
-            for column, tensor in zip(columns, [parameter, *(state[slot] for slot in slots)]):
-                column.append(local(tensor).detach())
-        return list(by_dtype.values())
+    def _gather(self, present: list[nn.Parameter], slots: tuple[str, ...]) -> None:
+        states = [self.group.optimizer.state[parameter] for parameter in present]
+        if self.adam:  # the step counts become views of one tensor, so that one addition advances them all
+            device = present[0].device
+            counts = [torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=device) for state in states]
+            self._counts = torch.stack(counts)
+            for state, count in zip(states, self._counts):
+                state["step"] = count
+        by_dtype: dict[torch.dtype, _Alike] = {}
+        for place, (parameter, state) in enumerate(zip(present, states)):
+            for slot in slots:  # one that was loaded may have been saved in another precision
+                state[slot] = (
+                    torch.zeros_like(parameter) if state.get(slot) is None else state[slot].to(parameter.dtype)
+                )
+            names = (*slots, "step") if self.adam else slots
+            alike = by_dtype.setdefault(parameter.dtype, _Alike([], [], [[] for _ in names]))
+            alike.places.append(place)
+            alike.parameters.append(local(parameter).detach())
+            for column, name in zip(alike.slots, names):
+                column.append(local(state[name]))
+        self._lists = list(by_dtype.values())
 
     def step(
         self,
@@ -72,42 +86,28 @@ class Fused:
         ok: Tensor,
         skip: Tensor,
     ) -> None:
+        if not present:
+            return
         settings = self.group.settings
         slots = self._slots(settings)
-        if len(present) < len(self.group.parameters):
-            lists = self._lists(present, slots)
-        elif (lists := self._cached.get(slots, [])) == []:
-            lists = self._cached[slots] = self._lists(present, slots)
+        wanted = (slots, len(present) == len(self.group.parameters) or list(map(id, present)))
+        if wanted != self._cached_for:
+            self._gather(present, slots)
+            self._cached_for = wanted
         shared = {"lr": lr, "weight_decay": settings["weight_decay"], "maximize": settings["maximize"]}
         shared |= {"grad_scale": divisor, "found_inf": skip}
-        for places, (parameters, *state) in lists:
-            mine = grads if len(lists) == 1 else [grads[place] for place in places]
+        if self.adam:
+            self._counts.add_(ok)
+        for alike in self._lists:
+            mine = grads if len(self._lists) == 1 else [grads[place] for place in alike.places]
             if self.adam:
-                steps, means, squares, *peaks = state
-                torch._foreach_add_(steps, ok, alpha=1)
+                means, squares, *peaks, steps = alike.slots
                 kernel = torch._fused_adamw_ if settings["decoupled_weight_decay"] else torch._fused_adam_
                 first, second = settings["betas"]
-                kernel(
-                    parameters,
-                    mine,
-                    means,
-                    squares,
-                    peaks[0] if peaks else [],
-                    steps,
-                    beta1=first,
-                    beta2=second,
-                    eps=settings["eps"],
-                    amsgrad=bool(peaks),
-                    **shared,
-                )
+                state = (means, squares, peaks[0] if peaks else [], steps)
+                options = {"beta1": first, "beta2": second, "eps": settings["eps"], "amsgrad": bool(peaks)}
+                kernel(alike.parameters, mine, *state, **options, **shared)
             else:
-                torch._fused_sgd_(
-                    parameters,
-                    mine,
-                    state[0] if state else [],
-                    momentum=settings["momentum"],
-                    dampening=0,
-                    nesterov=settings["nesterov"],
-                    is_first_step=False,
-                    **shared,
-                )
+                options = {"momentum": settings["momentum"], "dampening": 0, "nesterov": settings["nesterov"]}
+                momenta = alike.slots[0] if slots else []
+                torch._fused_sgd_(alike.parameters, mine, momenta, is_first_step=False, **options, **shared)

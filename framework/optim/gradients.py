@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from framework.core.catalog import Entry
-from framework.core.trees import local
+from framework.core.trees import constant, flatten, local
 from framework.distributed.world import World
 from framework.optim.groups import Group
 
 _EPSILON = 1e-6  # as in torch's clip_grad_norm_
+_SMALL = 2**13  # numbers in a tensor for which a norm of its own costs more than a copy
+_JOINED = 32  # such tensors at a time
 
 
 class Gradients:
@@ -29,12 +31,20 @@ class Gradients:
         self.divisors: list[Any] = []  # by group; None once applied
         self.sparse = False
         self.norm = self.raw_norm = torch.zeros((), dtype=dtype, device=world.device)
-        self._divisor: Any = 1.0
+        self._divisor = self._constant(1)
         self._order = 2.0
+        everything = [parameter for group in groups for parameter in group.parameters]
+        self._plain = all(parameter.grad_dtype == dtype for parameter in everything)
+        small = sum(local(parameter).numel() for parameter in everything) <= _SMALL * len(everything)
+        self._join = self._plain and small and world.device.type == "cpu"
+
+    def _constant(self, value: float) -> Tensor:
+        return constant(value, self.dtype, self.world.device)
 
     def measure(self, divisor: Tensor | float, order: float) -> None:
         """Take stock after the reduction. The true gradient is `.grad / divisor`."""
         self._collect()
+        divisor = divisor.to(self.dtype) if isinstance(divisor, Tensor) else self._constant(divisor)
         self._divisor, self._order, self.divisors = divisor, order, [divisor] * len(self.groups)
         self._measure()
 
@@ -68,11 +78,15 @@ class Gradients:
     def _norm(self, tensors: list[Tensor]) -> Tensor:
         if not tensors:
             return torch.zeros((), dtype=self.dtype, device=self.world.device)
-        if any(tensor.dtype != self.dtype for tensor in tensors):
+        if self._join and len(tensors) <= _JOINED:
+            return torch.linalg.vector_norm(flatten(tensors), self._order)
+        if self._join:
+            tensors = [flatten(tensors[start : start + _JOINED]) for start in range(0, len(tensors), _JOINED)]
+        if self._plain:
+            norms = torch._foreach_norm(tensors, self._order)
+        else:
             tensors = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
             norms = torch._foreach_norm(tensors, self._order, dtype=self.dtype)
-        else:
-            norms = torch._foreach_norm(tensors, self._order)
         return torch.linalg.vector_norm(torch.stack(norms), self._order)
 
     def _across_ranks(self, norms: Tensor) -> Tensor:
@@ -81,6 +95,9 @@ class Gradients:
         if math.isinf(self._order):  # a maximum over ranks may lose a NaN
             return self.world.max(norms.nan_to_num(math.inf, math.inf))
         return (self.world.sum(norms.double() ** self._order) ** (1 / self._order)).to(self.dtype)
+
+    def below(self, bound: float) -> Tensor:
+        return torch.lt(self.norm, self._constant(bound))
 
     def group_norms(self) -> Tensor:
         """Each group's true norm before clipping."""
@@ -99,7 +116,7 @@ class Gradients:
             self.divisors[group] = self._clipped(norms[group], limit) / (self._divisor if applied else 1)
 
     def _clipped(self, norm: Tensor, limit: float) -> Tensor:
-        return (norm + _EPSILON).div_(limit).clamp_(min=1) * self._divisor
+        return torch.add(self._constant(_EPSILON / limit), norm, alpha=1 / limit).clamp_min_(1).mul_(self._divisor)
 
     def apply(self, group: int) -> list[Tensor]:
         """Make a group's `.grad`s true, and return their local numbers."""

@@ -29,7 +29,7 @@ class Optimizers:
         self._fusable = [all(n in self._fused for n in places) for places in self._places]
         self._recast = any(p.grad_dtype != p.dtype for group in groups for p in group.parameters)
         self.initial = [copy.deepcopy(_settings(group)) for group in groups]
-        self._flags = torch.zeros(2, dtype=torch.float32, device=device).unbind()
+        self._flags = [torch.ones((), dtype=torch.float32, device=device) for _ in range(3)]
         for optimizer in self.members:
             closure = inspect.signature(optimizer.step).parameters.get("closure")
             require(
@@ -40,30 +40,27 @@ class Optimizers:
             if "foreach" in group.settings and any(map(is_sharded, group.parameters)):
                 group.settings["foreach"] = False  # it fails on a mix of meshes
 
-    @torch.no_grad()
     def step(self, gradients: Gradients, rates: Sequence[Any], ok: Tensor) -> None:
         """Update the parameters, unless `ok` is false."""
-        applied, skip = self._flags
+        applied, skip, one = self._flags
         applied.copy_(ok)
-        torch.logical_not(ok, out=skip)
+        torch.sub(one, applied, out=skip)
         if self._recast:
             self._cast_to_weights(gradients)
         for optimizer, places, fusable in zip(self.members, self._places, self._fusable):
             hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
             if fusable and not gradients.sparse and not hooked:
                 for n in places:
-                    divisor = gradients.divisors[n]
                     if gradients.dtype == torch.float64:  # the kernels take only a float32 divisor
-                        divisor = None
                         gradients.apply(n)
-                    elif divisor is not None:
-                        divisor = torch.as_tensor(divisor, dtype=torch.float32).to(ok.device, non_blocking=True)
+                    divisor = gradients.divisors[n]
                     self._fused[n].step(gradients.parameters[n], gradients.tensors[n], rates[n], divisor, applied, skip)
             elif ok:
                 self._general(optimizer, places, gradients, rates)
         if self._recast:
             self._restore_gradient_dtypes(gradients)
 
+    @torch.no_grad()
     def _general(self, optimizer: Optimizer, places: list[int], gradients: Gradients, rates: Sequence[Any]) -> None:
         bases = [self.groups[n].settings["lr"] for n in places]
         for n, base in zip(places, bases):

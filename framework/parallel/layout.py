@@ -23,6 +23,9 @@ class Work(Protocol):
     def root(self, index: int, result: Any) -> Tensor:
         """Record what the task returned, and give the scalar to backpropagate."""
 
+    def backpropagate(self, index: int, result: Any) -> None:
+        """Like `root(index, result).backward()`, with fewer operations."""
+
     def done(self, index: int) -> None:
         """The microbatch's backward pass is over."""
 
@@ -56,14 +59,16 @@ class Layout:
 
     def backward(self, work: Work) -> None:
         for index in range(work.count):
-            backpropagate(self.loss(work, index))
+            work.backpropagate(index, self.result(work, index))
             work.done(index)
 
-    def loss(self, work: Work, index: int) -> Tensor:
+    def result(self, work: Work, index: int) -> Any:
         batch = work.batch(index)
         with work.autocast:
-            result = work.task(self.model, batch)
-        return work.root(index, result)
+            return work.task(self.model, batch)
+
+    def loss(self, work: Work, index: int) -> Tensor:
+        return work.root(index, self.result(work, index))
 
     @property
     def recoverable(self) -> bool:
@@ -88,8 +93,3 @@ class Layout:
     def writes(self, name: str, tensor: Tensor) -> bool:
         """Whether this rank is the one to save its part of a tensor that belongs to `name`."""
         return True
-
-
-def backpropagate(root: Tensor) -> None:
-    if root.requires_grad:
-        root.backward()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from framework.distributed.world import World
-from framework.parallel.layout import Holder, Layout, Work, backpropagate
+from framework.parallel.layout import Holder, Layout, Work
 
 
 class Replicated(Layout):
@@ -59,9 +59,9 @@ class Replicated(Layout):
             if self._ddp and self._overlap and index == work.count - 1:
                 root = self._ddp(partial(self.loss, work, index))
                 self._sent = True
+                root.backward()
             else:  # a pass that bypasses the wrapper only accumulates
-                root = self.loss(work, index)
-            backpropagate(root)
+                work.backpropagate(index, self.result(work, index))
             work.done(index)
 
     @property
@@ -167,9 +167,9 @@ def sum_gradient(parameter: nn.Parameter, group: Any) -> None:
     if not anywhere:
         return
     grad = torch.zeros_like(parameter) if grad is None else grad
-    if sparse and grad.is_cpu:
-        grad = grad if grad.is_sparse else grad.to_sparse(1)
-    else:  # NCCL sums only dense tensors
+    if not (sparse and grad.is_cpu):  # NCCL sums only dense tensors
         grad = grad.to_dense()
+    elif not grad.is_sparse:
+        grad = grad.to_sparse(1)
     dist.all_reduce(grad, group=group)
     parameter.grad = grad.to_sparse(1) if sparse and not grad.is_sparse else grad

@@ -22,6 +22,8 @@ from framework.parallel.units import Units, unshardable, uses
 
 _SMALLEST_BLOCK = 2**16  # parameters; a smaller block that was not asked for is gathered with the rest
 
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # public from torch 2.14
+
 
 class Sharded(Layout):
     lockstep = True
@@ -31,7 +33,7 @@ class Sharded(Layout):
         self.options, self.degrees, self.gradient_dtype = options, options.degrees(world.size), gradient_dtype
         self.mesh = init_device_mesh(world.device.type, tuple(self.degrees.values()), mesh_dim_names=AXES)
         for axis in AXES:  # a mesh's groups would wait for torch's default of half an hour
-            dist.distributed_c10d._set_pg_timeout(world.timeout, self.mesh.get_group(axis))
+            _set_timeout(world.timeout, self.mesh.get_group(axis))
         self.place = {axis: self.mesh.get_local_rank(axis) for axis in AXES}
         self.description = " × ".join(f"{axis} {degree}" for axis, degree in self.degrees.items() if degree > 1)
         self.data_ranks = self.averages = self.degrees["replicate"] * self.degrees["shard"]

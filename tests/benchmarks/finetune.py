@@ -1,22 +1,20 @@
-"""Seconds per step of the finetune experiment and of transformers' Trainer: `python -m tests.benchmarks.finetune`.
+"""Seconds per step of the finetune experiment and of transformers' Trainer.
 
 Both tune the same random Llama in full, on the same batches, with AdamW and clipping at 1. On a GPU the
-model has the shape of SmolLM2-135M and computes in bf16; on a CPU it is smaller, and fp32. They take turns,
-each in a fresh process, and the figure is the median over those rounds.
+model has the shape of SmolLM2-135M and computes in bf16; on a CPU it is smaller, and fp32.
 """
 
 import json
 import random
-import statistics
-import subprocess
-import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
-ROOT = Path(__file__).parents[2]
+from tests.benchmarks.harness import Sample, compare, isolated, python
+
 BATCH, RATE, WARM_UP = 8, 1e-4, 3
 SHAPES = {
     "cpu": {"vocab_size": 4096, "hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4},
@@ -71,7 +69,7 @@ def with_framework(folder, out, device, steps):
     ]
     overrides += [f"duration={steps}", f"log.every={steps - 1}", "evaluate.every=null", "tracker=none"]
     overrides += [f"device={device}", f"precision={'fp32' if device == 'cpu' else 'bf16'}"]
-    overrides += [f"threads={torch.get_num_threads()}", f"optimizer.lr={RATE}", "scheduler=constant"]
+    overrides += [f"optimizer.lr={RATE}", "scheduler=constant"]
     overrides += [f"+callbacks.clock={{_target_: tests.benchmarks.finetune.Clock, steps: {steps}, path: '{out}/time'}}"]
     python("-m", "framework.run", "experiment=finetune", *overrides)
     return json.loads((out / "run" / "result.json").read_text())["metrics"]["train/loss"]
@@ -119,32 +117,14 @@ def train_with_trainer(folder, out, device, steps):
     Path(out, "loss").write_text(str([row["loss"] for row in trainer.state.log_history if "loss" in row][-1]))
 
 
-def python(*arguments):
-    subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, stdout=sys.stderr)
+def finetune(options, steps=20):
+    def timed(train):
+        with tempfile.TemporaryDirectory() as out:
+            loss = train(Path(folder), Path(out), options.device, steps)
+            return Sample(float(Path(out, "time").read_text()), loss)
 
-
-def run(device: str = "cpu", steps: int = 20, rounds: int = 3) -> list[dict]:
-    trainers = {"finetune": with_framework, "transformers Trainer": with_trainer}
-    seconds, losses = {name: [] for name in trainers}, {}
     with tempfile.TemporaryDirectory() as folder:
-        prepare(Path(folder), device, steps)
-        for _ in range(rounds):
-            for name, train in trainers.items():
-                with tempfile.TemporaryDirectory() as out:
-                    losses[name] = train(Path(folder), Path(out), device, steps)
-                    seconds[name].append(float(Path(out, "time").read_text()))
-    if max(losses.values()) > min(losses.values()) * (1 + (1e-4 if device == "cpu" else 2e-2)):
-        raise RuntimeError(f"The two did not do the same work. The losses of their last steps are {losses}.")
-    return [
-        {
-            "trainer": name,
-            "seconds_per_step": round(statistics.median(each), 5),
-            "rounds": [round(value, 5) for value in each],
-            "last_loss": losses[name],
-        }
-        for name, each in seconds.items()
-    ]
-
-
-if __name__ == "__main__":
-    print(*map(json.dumps, run(*sys.argv[1:2])), sep="\n")
+        isolated(partial(prepare, Path(folder), options.device, steps))
+        contenders = {"framework": partial(timed, with_framework), "transformers Trainer": partial(timed, with_trainer)}
+        tolerance = 1e-4 if options.device == "cpu" else 2e-2
+        compare("Fine-tuning step: a Llama, batch 8", contenders, options, tolerance=tolerance, rounds=3)

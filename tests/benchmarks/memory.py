@@ -1,15 +1,16 @@
-"""Peak memory of a rank under DDP and FSDP: `python -m tests.benchmarks.memory`.
+"""Peak memory of a rank under DDP and FSDP, and memory over a long run.
 
 Each layout builds a GPT of 101 M parameters on 4 ranks, loads weights into it, trains with AdamW, saves
 twice and exports. The figure is the kernel's record of peak resident memory, Python and torch included.
 """
 
-import json
+import itertools
 import os
 import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,10 +21,18 @@ from safetensors.torch import save_file
 from framework import Data, NextToken, Runner
 from framework.experiments.shakespeare.gpt import GPT
 from framework.parallel import DDP, FSDP
+from tests.benchmarks import models, trainers
+from tests.benchmarks.harness import Sample, compare, isolated, now
+from tests.benchmarks.steps import MLP
 
 RANKS, VOCABULARY, CONTEXT = 4, 2048, 32
 LAYOUTS = {"ddp": DDP, "fsdp": FSDP}
 MODEL = partial(GPT, VOCABULARY, CONTEXT, width=640, layers=20, heads=10)
+
+
+def _status(field):
+    """In KiB."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def train(folder, layout, rank):
@@ -35,40 +44,54 @@ def train(folder, layout, rank):
     result = Runner(MODEL, NextToken(), data, parallel=LAYOUTS[layout](), **settings).run()
     assert result.status == "completed" and (folder / layout / "weights").is_dir()
     # Not getrusage, whose peak includes that of the process that started this one.
-    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-    (folder / f"{layout}.{rank}.peak").write_text(peak)
+    peak = _status("VmHWM")
+    (folder / f"{layout}.{rank}.peak").write_text(str(peak))
     dist.destroy_process_group()
 
 
 def measure(folder, layout):
     """Each rank's peak in MiB. Ranks are started afresh, because forked ones would not count what they share."""
     command = [sys.executable, "-m", "tests.benchmarks.memory", str(folder), layout]
-    options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, "stdout": sys.stderr}
-    ranks = [subprocess.Popen([*command, str(rank)], **options) for rank in range(RANKS)]
+    place = {
+        "cwd": Path(__file__).parents[2],
+        "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        "stdout": subprocess.DEVNULL,
+    }
+    ranks = [subprocess.Popen([*command, str(rank)], **place) for rank in range(RANKS)]
     if any([rank.wait() for rank in ranks]):  # noqa: C419
         raise RuntimeError(f"A rank failed under {layout}.")
     return [round(int((folder / f"{layout}.{rank}.peak").read_text()) / 1024) for rank in range(RANKS)]
 
 
-def run() -> list[dict]:
-    with tempfile.TemporaryDirectory() as name:
-        state = MODEL().state_dict()
-        save_file(state, Path(name, "source.safetensors"))
-        count = sum(tensor.numel() for tensor in state.values())
-        peaks = {layout: measure(Path(name), layout) for layout in LAYOUTS}
-    return [
-        {
-            "layout": layout,
-            "parameters": count,
-            "peak_mib_by_rank": each,
-            "share_of_ddp": round(max(each) / max(peaks["ddp"]), 3),
-        }
-        for layout, each in peaks.items()
-    ]
+def memory(options):
+    def peak(layout):
+        return Sample(max(measure(Path(folder), layout)))
+
+    with tempfile.TemporaryDirectory() as folder:
+        isolated(lambda: save_file(MODEL().state_dict(), Path(folder, "source.safetensors")))
+        contenders = {layout: partial(peak, layout) for layout in LAYOUTS}
+        compare("Peak memory of a rank: 101 M parameters, 4 CPU ranks", contenders, options, "MiB", rounds=1)
+
+
+def flat(options, steps=200_000, parts=10):
+    def train_long():
+        marks, calls = [], itertools.count(1)
+
+        def loss(model, batch):
+            if next(calls) % (steps // parts) == 0:
+                marks.append((now(), _status("VmRSS") / 1024))
+            return models.mean_loss(model, batch)
+
+        trainers.framework(replace(MLP, steps=steps, device=options.device), loss)
+        return marks
+
+    marks = isolated(train_long)
+    print(f"\nThe MLP over {steps:,} steps")
+    for part, ((began, _), (ended, resident)) in enumerate(itertools.pairwise(marks), 2):
+        print(
+            f"  step {part * steps // parts:>7,}  {(ended - began) / (steps // parts) * 1e3:.3f} ms  {resident:.1f} MiB"
+        )
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        train(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
-    else:
-        print(*map(json.dumps, run()), sep="\n")
+    train(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

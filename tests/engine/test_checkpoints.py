@@ -36,7 +36,7 @@ def killed_at(moment):
     calls = iter(range(1000))
     for name in ("fsync", "rename", "replace", "rmdir"):
 
-        def dying(*args, real=getattr(os, name), **kwargs):
+        def dying(*args, real=vars(os)[name], **kwargs):
             if next(calls) == moment:
                 os.kill(os.getpid(), signal.SIGKILL)
             return real(*args, **kwargs)

@@ -11,7 +11,19 @@ from torch import nn
 from framework import ConfigError, Loss, Max, Mean, Min, Objective, Sum, Supervised, accuracy
 from framework.data import FixedAccumulation
 from framework.optim import FP64
-from tests.jobs import Augmented, assert_weights, classifying, network, points, result, rows, run_in_pieces, weights
+from tests.jobs import (
+    Augmented,
+    assert_weights,
+    classifying,
+    network,
+    points,
+    result,
+    rows,
+    run_in_pieces,
+    sequences,
+    tagging,
+    weights,
+)
 from tests.processes import on_ranks
 
 
@@ -193,3 +205,11 @@ def test_the_training_loss_is_the_weighted_mean_since_the_last_row():
         total = sum(one["train/loss"] * one["train/count"] for one in part)
         assert row["train/loss"] == pytest.approx(total / row["train/count"])
         assert (row["step"], row["grad_norm"]) == (part[-1]["step"], part[-1]["grad_norm"])
+
+
+def test_a_limit_on_batches_scores_the_same_examples_on_any_layout():
+    examples = sequences(20)
+    job = partial(tagging, examples, 4, 1, data={"val": examples}, evaluate_batches=2)
+    expected = tagging(examples, 4, 1, "first", data={"val": examples[:8]}).evaluate().metrics["val/loss"]
+    found = on_ranks(3, job(accumulation=FixedAccumulation(2)).evaluate)[0]
+    assert found.metrics["val/loss"] == pytest.approx(expected, abs=1e-12)

@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from framework import Classifier, ConfigError, Pad, RunError, Supervised
+from framework import Classifier, ConfigError, Pad, RunError, Supervised, load_weights
 from framework.core.errors import describe
 from framework.data.collate import collate
-from framework.engine.weights import load_weights
 from tests.jobs import classifying, network, points, weights
 
 

@@ -1,0 +1,1 @@
+"""The framework beside its peers: `python -m tests.benchmarks --help`."""
