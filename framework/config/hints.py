@@ -30,6 +30,7 @@ _ELSEWHERE = {
 }
 _IN_A_LINE = {
     r"\t": "YAML takes spaces, not tabs.",
+    r"\xa0": "The line has a non-breaking space. Type a plain one.",
     r"[{\[].*[\s\[]\$\{": 'Inside braces or brackets, an interpolation needs quotes: "${key}".',
     r'"[^"]*\\': "A backslash is an escape inside double quotes. Use single quotes.",
 }

@@ -48,7 +48,16 @@ class Layer:
 
 def run_directory(path: Path) -> Path:
     """The run that a path belongs to: itself, or the one whose checkpoint or weights it is."""
-    return next((each for each in (path, *path.parents[:2]) if (each / "environment.json").exists()), path)
+    above = [each.parent for each in (path, path.parent) if each.name in ("checkpoints", "weights")]
+    return next((each for each in (path, *above) if (each / "environment.json").exists()), path)
+
+
+def _refuse_folder_of_runs(key: str, path: Path) -> None:
+    """Such as outputs/EXPERIMENT."""
+    inside = [*path.glob("*/environment.json"), *path.glob("*/sweep.json")]
+    if inside and not (path / "sweep.json").exists() and not (path / "environment.json").exists():
+        latest = max(inside, key=lambda file: file.stat().st_mtime).parent
+        raise ConfigError(f"{path} is a folder of runs. Choose one, such as the latest: {key}={latest}")
 
 
 class Loader(ConfigLoaderImpl):
@@ -91,6 +100,9 @@ class Loader(ConfigLoaderImpl):
         """What `resume`, or a `source` with no experiment, brings along."""
         parsed = [parse(line) for line in lines]
         resume, source, experiment = (value_of(parsed, key) for key in ("resume", "source", GROUP))
+        for key, path in {"resume": resume, "source": source}.items():
+            if isinstance(path, str) and not any(Path(path).glob("*.safetensors")):
+                _refuse_folder_of_runs(key, Path(path))
         if resume is not None:
             require(Path(str(resume)).is_dir(), f"resume={resume} is not a directory.")
             if (Path(str(resume)) / "sweep.json").exists():

@@ -194,6 +194,8 @@ class Targets:
         if isinstance(value, float) and value.is_integer() and int in kinds and float not in kinds:
             return int(value)
         plain = all(kind in _PLAIN or kind is torch.Tensor for kind in kinds)
+        if isinstance(value, list) and plain and (int in kinds or float in kinds) and hint is parameter.annotation:
+            raise ConfigError(f"{self.where(key)} takes one number. To sweep it, use -m and leave out the brackets.")
         if isinstance(value, str) and plain and str not in kinds:
             wanted = "true or false" if bool in kinds else "a number"
             raise ConfigError(f"{self.where(key)} must be {wanted}, not the text {value!r}.{hints.for_value(value)}")

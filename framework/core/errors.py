@@ -41,7 +41,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, RunError):
         return str(error)
     advice = [text for pattern, text in _ADVICE.items() if re.search(pattern, str(error))]
-    return "\n".join([f"{type(error).__name__}: {error}", *advice])
+    cause = f"{type(error).__name__}: {error}"
+    return f"{cause.rstrip('. ')}. {advice[0]}" if advice else cause
 
 
 def nearest(word: object, known: Iterable[object]) -> str:

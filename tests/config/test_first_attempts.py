@@ -13,7 +13,7 @@ from torch import nn
 from framework import ConfigError
 from framework.config.instantiate import instantiate, validate
 from framework.config.job import compose_job
-from framework.config.loader import Loader
+from framework.config.loader import Loader, run_directory
 from framework.data import Text
 from tests.jobs import result
 from tests.processes import cli
@@ -95,6 +95,7 @@ def test_an_experiment_may_be_given_as_its_path(path):
         ("max_steps=5", "Did you mean duration?"),
         ("optimizer.learning_rate=0.1", "Did you mean optimizer.lr?"),
         ("accumulation=4", "takes the name of an option (auto, fixed, micro_batch)"),
+        ("optimizer.lr=[0.1,0.2]", "leave out the brackets"),
         ("device=gpu", "Choose from: auto, cpu, cuda"),
         ("0.2", "no spaces around = or after a comma"),
         ("task.criterion=torch.nn.MSELoss", "write {_target_: torch.nn.MSELoss}"),
@@ -135,6 +136,17 @@ def test_a_mistake_in_the_file(text, expected):
     with pytest.raises(ConfigError) as caught:
         validate(job())
     assert expected in str(caught.value)
+
+
+@pytest.mark.parametrize("key", ["resume", "source"])
+def test_a_folder_of_runs_is_not_taken_for_the_run_above_it(key):
+    for run in (Path(), Path("outputs/first/monday")):
+        run.mkdir(parents=True, exist_ok=True)
+        (run / "environment.json").write_text("{}")
+    with pytest.raises(ConfigError, match=f"the latest: {key}=outputs/first/monday"):
+        job(f"{key}=outputs/first")
+    assert run_directory(Path("outputs/other")) == Path("outputs/other")
+    assert run_directory(Path("checkpoints/step-000001")) == Path()
 
 
 def test_a_flag_in_place_of_a_setting():
