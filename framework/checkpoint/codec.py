@@ -67,7 +67,7 @@ def decode(value: Any, read: Callable[[str], Tensor], device: torch.device) -> A
         tensor = read(key)
         if not on_cpu and tensor.is_cpu:
             tensor = tensor.to(device)
-        return tensor.to_sparse(1) if sparse else tensor
+        return tensor.to_sparse(1) if sparse is True else tensor
     if tag in ("dict", "counter"):
         mapping = dict(decode(content, read, device))
         return Counter(mapping) if tag == "counter" else mapping

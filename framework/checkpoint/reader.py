@@ -14,19 +14,19 @@ from framework.checkpoint.manifest import read_manifest
 from framework.checkpoint.stored import Shelf, Stored
 from framework.core.errors import DamagedFileError, RunError
 from framework.core.files import read_object
-from framework.core.forms import COUNT, NUMBER, check
+from framework.core.forms import COUNT, check, is_number
 from framework.core.trees import fill
 
 _PART = {"own": dict, "named": {str: dict}, "shards": {str: [[COUNT]]}}
 _SHARED = {
     "progress": {
         **dict.fromkeys(("step", "updates", "skipped", "examples", "epoch", "cursor", "stage"), COUNT),
-        "tokens": NUMBER,
-        "stage_start": dict.fromkeys(("step", "tokens", "epoch", "cursor"), NUMBER),
+        "tokens": is_number,
+        "stage_start": dict.fromkeys(("step", "tokens", "epoch", "cursor"), is_number),
     },
     **dict.fromkeys(("logged_at", "evaluated_at", "rows", "non_finite"), COUNT),
-    "latest": {str: NUMBER},
-    "best": (None, {"step": COUNT, "metric": str, "direction": str, "value": NUMBER}),
+    "latest": {str: is_number},
+    "best": (None, {"step": COUNT, "metric": str, "direction": str, "value": is_number}),
     "kept": {str: COUNT},
     "identity": {"seed": int},
     "aliases": {str: str},
@@ -34,7 +34,7 @@ _SHARED = {
     "omitted": [str],
     "followed": [str],
     "extra": dict,
-    "rates": {"clock": NUMBER, "held": NUMBER, "scores": [NUMBER]},
+    "rates": {"clock": is_number, "held": is_number, "scores": [is_number]},
     "had_source": bool,
 }
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
@@ -103,6 +103,8 @@ class Checkpoint:
         with self.well_formed():
             own = self._decode(self._parts[rank]["own"])
             check(own, {"feed": dict, "totals": dict, "callbacks": dict}, self.path)
+            for name, (kind, *numbers) in own["totals"].items():
+                check([] if kind == "library" else numbers, [(None, is_number)], self.path, name)
             return dict(own)
 
     def _section(self, section: str) -> dict[str, Any]:

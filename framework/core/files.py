@@ -43,12 +43,16 @@ def write_text(path: Path, text: str) -> None:
             draft.unlink(missing_ok=True)
 
 
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)  # numpy's numbers stay numbers
+
+
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, which has no NaN or infinity: those become null."""
     try:
-        return json.dumps(value, indent=indent, default=str, allow_nan=False)
+        return json.dumps(value, indent=indent, default=_plain, allow_nan=False)
     except ValueError:
-        return to_json(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None), indent)
+        return to_json(json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None), indent)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -6,16 +6,22 @@ from typing import Any
 
 from framework.core.errors import DamagedFileError
 
-_LARGEST = 2**63
-COUNT = range(_LARGEST)
-NUMBER = (range(-_LARGEST, _LARGEST), float)
+COUNT = range(2**63)
+
+
+def is_number(value: Any) -> bool:
+    """A task's metrics and weights may also be numpy's numbers, or booleans."""
+    try:
+        return not isinstance(value, str | bytes) and isinstance(float(value), float)
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 def check(value: Any, form: Any, path: Path, name: str = "") -> None:
     """Refuse the file at `path`, and name the first part of its `value` that does not fit.
 
-    A form is a type, a range, a literal, a tuple of alternatives, `[form]` for a list, `{str: form}` for any
-    mapping, or a dict of the keys that a mapping must have.
+    A form is a type, a range, a predicate, a literal, a tuple of alternatives, `[form]` for a list,
+    `{str: form}` for any mapping, or a dict of the keys that a mapping must have.
     """
     forms = form if isinstance(form, tuple) else (form,)
     fitting = [each for each in forms if _is_kind(value, each)]
@@ -40,4 +46,4 @@ def _is_kind(value: Any, form: Any) -> bool:
         return type(value) is int and value in form
     if isinstance(form, list | dict):
         return isinstance(value, type(form))
-    return type(value) is type(form) and value == form
+    return form(value) if callable(form) else type(value) is type(form) and value == form

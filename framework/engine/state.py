@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor
+from torch.optim import SGD, Adam, AdamW
 
 from framework.checkpoint.reader import Checkpoint
 from framework.checkpoint.snapshot import State
@@ -79,6 +80,15 @@ def capture(run: Run) -> State:
     return State(named, shared, own)  # type: ignore[arg-type]
 
 
+def _check_moments(run: Run) -> None:
+    """The fused kernels of these optimizers would write past the end of a moment that is too small."""
+    for group in (each for each in run.optimizers.groups if type(each.optimizer) in (Adam, AdamW, SGD)):
+        for entry in group.entries:
+            for slot, value in group.optimizer.state.get(entry.parameter, {}).items():
+                if value is not None and value.shape != (() if slot == "step" else entry.parameter.shape):
+                    raise ValueError(f"the optimizer's {slot} does not fit {entry.name}")
+
+
 def restore_learning(run: Run, saved: Checkpoint) -> None:
     """The weights and what was learnt alongside them. A roll-back needs no more."""
     shared = saved.shared()
@@ -86,6 +96,7 @@ def restore_learning(run: Run, saved: Checkpoint) -> None:
     held: dict[str, Tensor] = {entry.name: entry.parameter for entry in run.catalog if entry.held}
     with saved.well_formed():
         run.optimizers.load_by_parameter(saved.named("optimizer", held))
+        _check_moments(run)
         run.optimizers.load_learned_settings(shared["groups"])
     for name, callback in run.listeners.callbacks.items():
         if hasattr(callback, "load_parameter_state"):

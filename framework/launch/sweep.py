@@ -58,7 +58,8 @@ class Sweep:
         self.outside: Any = None  # a launcher other than ours
         self._numbers = {entry.name: number for number, entry in enumerate(self.file.jobs)}
         self._shown: set[str] = set()
-        self._unfinished: dict[Path, Result] = {}  # as the jobs told it; a full disk takes no result.json
+        # The statuses that a job's folder may not show: it has an earlier failure, or the disk took no result.
+        self._unfinished: dict[Path, str] = {}
 
     def _freeze_code(self) -> None:
         if snapshot.in_use():
@@ -115,7 +116,9 @@ class Sweep:
             self._freeze_code()
             validate_all([(job, swept) for _, job, swept in todo], self.outside and self.outside.ranks)
         self.asked |= {name: job for name, (_, job, _) in fresh.items()}
-        if todo and not interruption.reason:
+        if interruption.reason:
+            self._unfinished |= {job.directory: "interrupted" for _, job, _ in todo}
+        elif todo:
             for entry, job, swept in fresh.values():
                 entry.swept = entry.swept | swept
                 if not job.changes.finished:
@@ -140,14 +143,15 @@ class Sweep:
         )
         numbered = [(self._numbers[entry.name], job) for entry, job in todo]
         if slots:
-            results = run_jobs(self.master, numbered, slots, self.options)
-            self._unfinished |= {each.directory: each for each in results if not each.finished}
+            statuses = {job.directory: "interrupted" for _, job in todo}
+            statuses |= {each.directory: each.status for each in run_jobs(self.master, numbered, slots, self.options)}
+            self._unfinished |= {key: each for key, each in statuses.items() if each in ("failed", "interrupted")}
         else:
             self.outside.run(numbered, self.options)
 
     def statuses(self) -> set[str]:
-        results = (self._unfinished.get(job.directory) or Result.of_job(job.directory) for job in self.asked.values())
-        return {result.status if result else "interrupted" for result in results}
+        results = (Result.of_job(job.directory) for job in self.asked.values() if job.directory not in self._unfinished)
+        return {*self._unfinished.values(), *(result.status if result else "interrupted" for result in results)}
 
     def _report_is_stale(self) -> bool:
         """A kill may have come between the last job and the report."""

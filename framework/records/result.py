@@ -6,17 +6,17 @@ from typing import Any
 
 from framework.core.errors import EXIT_STATUS, ConfigError, DamagedFileError, RunError
 from framework.core.files import read_object, write_json
-from framework.core.forms import COUNT, NUMBER, check
+from framework.core.forms import COUNT, check, is_number
 
 FORMAT = 1
 _LIMIT = 2**24
 _FORM = {
     "status": ("completed", "stopped", "interrupted", "failed"),
     **dict.fromkeys(("step", "updates", "skipped"), COUNT),
-    "metrics": {str: (None, *NUMBER)},
-    "best": (None, {"step": COUNT, "metric": str, "direction": ("min", "max"), "value": NUMBER}),
+    "metrics": {str: (None, is_number)},
+    "best": (None, {"step": COUNT, "metric": str, "direction": ("min", "max"), "value": is_number}),
     **dict.fromkeys(("reason", "weights"), (None, str)),
-    "seconds": NUMBER,
+    "seconds": is_number,
 }
 
 

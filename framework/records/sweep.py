@@ -51,7 +51,7 @@ class SweepFile:
         jobs = [Entry(**{key: job[key] for key in _JOB}) for job in content["jobs"]]
         if len({job.name for job in jobs if SAFE_NAME.fullmatch(job.name)}) < len(jobs):
             raise DamagedFileError(f"{directory / NAME} does not give each job a folder of its own in the sweep.")
-        return cls(**{key: content[key] for key in _FORM} | {"jobs": jobs})
+        return cls(jobs, **{key: content[key] for key in _FORM if key != "jobs"})
 
 
 def score(result: Result, settings: Mapping[str, Any]) -> tuple[Objective, float | None]:

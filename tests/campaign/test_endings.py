@@ -14,12 +14,18 @@ from torch.utils.data import IterableDataset
 
 from framework import RunError
 from framework.trackers import TensorBoard
+from tests.campaign.play import warm_up
 from tests.jobs import assert_weights, classifying, points, result, rows, saved_steps
 from tests.processes import Command, cli, on_ranks
 from tests.report.folders import summary
 from tests.toy import heal, waiting
 
 SWEEP = ("-m", "experiment=toy", "sweep.jobs=1", "hydra.sweep.dir=sweep")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def warm():
+    warm_up()
 
 
 class Unreliable(IterableDataset):
@@ -82,19 +88,28 @@ def test_a_run_is_not_finished_until_its_callbacks_have_closed():
 
 
 def test_a_report_that_is_older_than_a_result_is_written_again(toy):
-    cli(*SWEEP, "seed=0,1", "task.fault=raise", status=1)
+    cli(*SWEEP, "task.fault=raise", status=1)
     heal()
-    for job in ("seed-0", "seed-1"):  # as if the sweep had been killed after its last job
-        cli(f"resume=sweep/{job}")
+    (job,) = Path("sweep").glob("*/result.json")
+    cli(f"resume={job.parent}")  # as if the sweep had been killed after its last job
     cli("resume=sweep")
-    assert [row["status"] for row in summary("sweep")] == ["completed"] * 2
+    assert [row["status"] for row in summary("sweep")] == ["completed"]
+
+
+def test_a_failure_that_has_not_yet_been_tried_again_leaves_a_sweep_interrupted(toy):
+    cli(*SWEEP, "seed=0,1", "task.fault=raise", status=1)
+    command = Command("resume=sweep", "task.fault=wait").until(waiting)
+    os.kill(command.pid, signal.SIGTERM)
+    command.until(lambda: "Stopping" in command.output)
+    heal()
+    assert "To continue" in command.wait(75).output
 
 
 def test_a_result_that_is_damaged_during_a_sweep_fails_only_its_job(toy):
     command = Command(*SWEEP, "task.fault=none,wait").until(waiting)
     Path("sweep/task.fault-none/result.json").write_text("{")
     heal()
-    command.wait(1)
+    assert "Error" not in command.wait(1).output
     assert [row["status"] for row in summary("sweep")] == ["damaged", "completed"]
     assert "Delete it" in cli("resume=sweep", status=1)
     Path("sweep/task.fault-none/result.json").unlink()

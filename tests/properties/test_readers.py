@@ -5,10 +5,11 @@ import random
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from framework import ConfigError, RunError
+from framework import ConfigError, Loss, Max, RunError
 from framework.checkpoint import manifest
 from framework.checkpoint.reader import Checkpoint
 from framework.core.errors import DamagedFileError
@@ -72,6 +73,24 @@ def test_a_checkpoint_cannot_ask_for_more_than_it_holds(change, message):
     resign(SAVED)
     with pytest.raises(DamagedFileError, match=message):
         Checkpoint(SAVED, torch.device("cpu")).own(0)
+
+
+def test_a_moment_of_another_size_never_reaches_the_optimizer():
+    short().run()
+    part = SAVED / "rank-0.json"
+    part.write_text(part.read_text().replace('"optimizer/0.weight/exp_avg"', '"optimizer/4.bias/exp_avg"'))
+    resign(SAVED)
+    with pytest.raises(DamagedFileError, match=r"exp_avg does not fit 0\.weight"):
+        short(duration=4).run()
+
+
+def test_numpys_numbers_are_not_taken_for_damage():
+    def task(model, batch):
+        return Loss(model(batch[0]).square().sum(), np.int64(len(batch[0])), {"top": Max(np.float32(0.5))})
+
+    short(task=task, duration=4, log_every=2, callbacks=[InterruptAt(3)]).run()
+    short(task=task, duration=4, log_every=2).run()
+    assert Result.read(Path("run")).metrics["val/top"] == 0.5
 
 
 def test_control_requests(draw):
