@@ -33,7 +33,7 @@ def read_manifest(directory: Path) -> dict[str, Any]:
     expected = {f"rank-{rank}.{kind}" for rank in range(ranks) for kind in ("json", "safetensors")}
     if set(files) != expected:
         raise DamagedFileError(f"{path} names files that are not a checkpoint's.")
-    check(content, {"step": COUNT, "files": {str: {"bytes": COUNT, "crc32": COUNT}}}, path)
+    check(content, {"step": COUNT, "pins": [COUNT], "files": {str: {"bytes": COUNT, "crc32": COUNT}}}, path)
     return content
 
 

@@ -7,6 +7,7 @@ import shutil
 import zlib
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -83,7 +84,8 @@ class Checkpoints:
         """
         self.wait()
         self._snapshot.take(state)
-        self._saving = self._thread.submit(self._write, step, set(protected), weights, logs)
+        pins = sorted(state.shared["kept"].values())
+        self._saving = self._thread.submit(self._write, step, set(protected), pins, weights, logs)
 
     @property
     def failed(self) -> bool:
@@ -97,13 +99,15 @@ class Checkpoints:
     def close(self) -> None:
         self._thread.shutdown(wait=self.world.size == 1)  # after a failure, the other ranks may never answer
 
-    def _write(self, step: int, protected: set[int], weights: Collection[str], logs: list[Path]) -> None:
+    def _write(
+        self, step: int, protected: set[int], pins: list[int], weights: Collection[str], logs: list[Path]
+    ) -> None:
         final = path_of(self.directory, step)
         draft = final.with_name(f".{final.name}.partial")
         try:
             written = self._peers.each(lambda: self._write_part(draft, step, weights))
             files = {name: facts for part in written for name, facts in part.items()}
-            content = {"format": manifest.FORMAT, "step": step, "ranks": self.world.size, "files": files}
+            content = {"format": manifest.FORMAT, "step": step, "ranks": self.world.size, "files": files, "pins": pins}
             self._peers.lead(lambda: self._commit(draft, final, manifest.render(content), logs))
         except RunError:
             shutil.rmtree(draft, ignore_errors=True)
@@ -131,8 +135,15 @@ class Checkpoints:
             commit_directory(draft, final)
 
     def _prune(self, protected: set[int]) -> None:
-        for step in steps_in(self.directory)[: -self.keep] if self.keep else ():
-            if step not in protected:
+        if not self.keep:
+            return
+        steps = steps_in(self.directory)
+        staying = {*steps[-self.keep :], *protected}
+        for step in list(staying):
+            with suppress(RunError):  # a run that falls back to this one may roll back to what it had pinned
+                staying.update(manifest.read_manifest(path_of(self.directory, step))["pins"])
+        for step in steps:
+            if step not in staying:
                 path = path_of(self.directory, step)
                 with writing(path):  # renamed first, so that a kill leaves no half of a checkpoint
                     shutil.rmtree(path.rename(path.with_name(f".{path.name}.pruned")))

@@ -66,8 +66,9 @@ class _Watch:
     def first_failure(self, collected: dict[int, int]) -> Failure:
         """`collected` has the exit codes that the launcher saw."""
         reports = {int(path.stem): pickle.loads(path.read_bytes()) for path in self.folder.glob("*.failure")}
-        for rank, code in (self.deaths or collected).items():
-            if rank not in reports and (code := code or collected.get(rank)):
+        unwatched = [(rank, code) for rank, code in collected.items() if not self.pids[rank]]  # so not killed by us
+        for rank, code in [*unwatched, *self.deaths.items(), *(() if self.deaths else collected.items())]:
+            if code and rank not in reports:
                 return Failure("failed", f"Rank {rank} {ending(code)}.")
         if not reports:
             return Failure("failed", "A rank ended without a word.")

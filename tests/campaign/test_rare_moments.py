@@ -1,10 +1,11 @@
-"""Faults at the end of an epoch, a run or a sweep, which chance seldom finds."""
+"""Faults at moments that chance seldom finds."""
 
 import multiprocessing
 import os
 import resource
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,10 @@ import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import IterableDataset
 
-from framework import RunError
+from framework import RollBack, RunError, Save
 from framework.trackers import TensorBoard
 from tests.campaign.play import warm_up
-from tests.jobs import assert_weights, classifying, points, result, rows, saved_steps
+from tests.jobs import InterruptAt, assert_weights, classifying, points, result, rows, saved_steps
 from tests.processes import Command, cli, on_ranks
 from tests.report.folders import summary
 from tests.toy import heal, waiting
@@ -64,6 +65,20 @@ def test_a_dead_worker_fails_the_run_between_steps_and_is_named():
     with pytest.raises(RunError, match="A data loader worker was killed by SIGKILL"):
         on_ranks(1, classifying(data={"workers": 1, "val": None}, callbacks=[Kill()]).run)
     assert saved_steps() == [2]
+
+
+def test_the_checkpoint_before_a_damaged_one_still_has_what_it_pinned():
+    class Guard:
+        def on_step_done(self, event):
+            return {1: Save("good", keep=True), 7: RollBack("bad", 1), 8: Save("good", keep=True)}.get(event.step)
+
+    job = partial(classifying, data={"val": None}, checkpoint_every=2)
+    job("straight", callbacks=[Guard()]).run()
+    job(callbacks=[Guard(), InterruptAt(8)]).run()
+    Path("run/checkpoints/step-000008/manifest.json").unlink()
+    job(callbacks=[Guard()]).run()
+    assert_weights("run", "straight")
+    assert saved_steps() == [8, 10, 12]
 
 
 def test_test_scores_reach_tensorboard_once_after_a_kill_just_before_the_result():
