@@ -24,6 +24,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FILE = re.compile(r"# ([\w/]+\.(?:py|yaml))\n")
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*declarative_base")  # from importing Optuna
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
