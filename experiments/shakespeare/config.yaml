@@ -16,9 +16,18 @@ data:
   path: {_target_: framework.experiments.shakespeare.corpus.download}
   context: 64
   batch_size: 12
-  eval_batch_size: 64
-optimizer: {lr: 5e-3, weight_decay: 0.0}
-duration: 500
-evaluate: {every: 50%}
+  eval_batch_size: 32
+optimizer:
+  lr: 1e-2
+  weight_decay: 0.0
+  momentum: 0.8
+  ns_steps: 4
+  groups:
+    embedding: {lr: 4e-2}
+scheduler:
+  phases:
+    hold: {until: 60%}
+duration: 190
+evaluate: {every: 100%}  # a pass over the validation text takes as long as a fifth of the training
 parallel:
   plan: {"blocks.*.qkv": colwise, "blocks.*.out": rowwise, "blocks.*.up": colwise, "blocks.*.down": rowwise}

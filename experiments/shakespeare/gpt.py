@@ -1,4 +1,4 @@
-"""A small GPT with rotary positions."""
+"""A small GPT with rotary positions, made to learn quickly."""
 
 import torch
 import torch.nn.functional as F
@@ -31,10 +31,16 @@ class Block(nn.Module):
         query, key = torch.cat([first * cos - second * sin, first * sin + second * cos], -1).transpose(1, 2).unbind(3)
         mixed = F.scaled_dot_product_attention(query, key, qkv[:, :, :, 2].transpose(1, 2), is_causal=True)
         x = x + self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
-        return x + self.dropout(self.down(F.gelu(self.up(self.mlp_norm(x)))))
+        return x + self.dropout(self.down(F.relu(self.up(self.mlp_norm(x)))))
 
 
 class GPT(nn.Module):
+    """A position starts from the `recent` last tokens, each with a table of its own. Attention would take
+    hundreds of steps to learn to look there.
+    """
+
+    tables: Tensor
+
     def __init__(
         self,
         vocabulary: int,
@@ -43,17 +49,22 @@ class GPT(nn.Module):
         layers: int = 4,
         heads: int = 4,
         dropout: float = 0.0,
+        recent: int = 4,
     ):
         super().__init__()
         if width % (2 * heads):
             raise ValueError(f"width must be a multiple of twice the heads, but {width} is not one of {2 * heads}")
-        self.embedding = nn.Embedding(vocabulary, width)
+        self.recent, rows = recent, vocabulary + 1  # one more row stands for the time before the first token
+        self.embedding = nn.Embedding(recent * rows, width)
+        self.embedding.weight.data.view(recent, -1).mul_(0.7 ** torch.arange(recent).flip(0)[:, None])
+        self.register_buffer("tables", torch.arange(recent) * rows + 1, persistent=False)
         self.blocks = nn.ModuleList(Block(width, heads, context, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width, bias=False)
         self.head = nn.Linear(width, vocabulary, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = self.embedding(tokens)
+        windows = F.pad(tokens, (self.recent - 1, 0), value=-1).unfold(1, self.recent, 1)
+        x = self.embedding(windows + self.tables).sum(2)
         for block in self.blocks:
             x = block(x)
         return self.head(self.norm(x))

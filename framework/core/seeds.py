@@ -28,6 +28,11 @@ def _numpy_state() -> tuple[Any, ...]:
     return (kind, np.asarray(key).tobytes(), *rest)
 
 
+def _set_numpy_state(state: Any) -> None:
+    kind, key, position, has_gauss, gauss = state
+    np.random.set_state((kind, np.frombuffer(key, np.uint32), position, has_gauss, gauss))
+
+
 GENERATORS = (
     Generator(
         torch.default_generator.manual_seed,
@@ -38,7 +43,7 @@ GENERATORS = (
         # numpy and torch share an algorithm, and would draw the same bits from the same seed.
         lambda seed: np.random.seed((seed >> 32) & _LOW),
         _numpy_state,
-        lambda state: np.random.set_state((state[0], np.frombuffer(state[1], np.uint32), *state[2:])),
+        _set_numpy_state,
     ),
     Generator(random.seed, random.getstate, random.setstate),
 )

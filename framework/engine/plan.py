@@ -17,7 +17,8 @@ def _many(number: int, noun: str) -> str:
 def batch_arithmetic(division: Division) -> str:
     parts = division.ranks * division.microbatches
     size = f"{'up to ' * bool(division.batch_size % parts)}{_many(division.micro_size, 'example')}"
-    return f"{division.batch_size:,} = {_many(division.ranks, 'rank')} × {_many(division.microbatches, 'microbatch')} × {size}"
+    factors = (_many(division.ranks, "rank"), _many(division.microbatches, "microbatch"), size)
+    return f"{division.batch_size:,} = {' × '.join(factors)}"
 
 
 def length(timeline: Timeline, duration: Length) -> str:

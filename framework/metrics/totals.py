@@ -88,7 +88,7 @@ def _private_copy(metric: Any) -> Any:
 
 def _combine(states: list[dict[str, Any]], metric: Any) -> dict[str, Any]:
     """Treat each microbatch as torchmetrics treats a rank."""
-    combined = {}
+    combined: dict[str, Any] = {}
     for slot, reduction in metric._reductions.items():
         values = [state[slot] for state in states]
         if isinstance(values[0], list):

@@ -102,7 +102,7 @@ class Fused:
             mine = grads if len(self._lists) == 1 else [grads[place] for place in alike.places]
             if self.adam:
                 means, squares, *peaks, steps = alike.slots
-                kernel = torch._fused_adamw_ if settings["decoupled_weight_decay"] else torch._fused_adam_
+                kernel: Any = torch._fused_adamw_ if settings["decoupled_weight_decay"] else torch._fused_adam_
                 first, second = settings["betas"]
                 state = (means, squares, peaks[0] if peaks else [], steps)
                 options = {"beta1": first, "beta2": second, "eps": settings["eps"], "amsgrad": bool(peaks)}

@@ -121,7 +121,7 @@ class Packet:
         absent = [place for place, grad in enumerate(grads) if grad is None]
         present = [(view, grad.to_dense()) for view, grad in zip(self.views, grads) if grad is not None]
         if present:
-            torch._foreach_copy_(*map(list, zip(*present)))  # type: ignore[call-overload]
+            torch._foreach_copy_(*zip(*present))
         self.marks.fill_(1)
         for place in absent:
             self.views[place].zero_()

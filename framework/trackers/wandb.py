@@ -68,7 +68,7 @@ class Wandb(Tracker):
         known = os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE")
         return bool(known or wbauth.read_netrc_auth(host=host))
 
-    def _start(self, run: Tracking, mode: str) -> Any:
+    def _start(self, run: Tracking, mode: Any) -> Any:
         # Git remotes, diffs and the console can hold credentials; environment.json has them cleaned.
         private = {"disable_git": True, "save_code": False, "console": "off", "x_disable_meta": True}
         limits = {"init_timeout": self.timeout, "finish_timeout": self.timeout}

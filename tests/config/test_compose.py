@@ -117,7 +117,8 @@ def test_hydra_config_callbacks_and_resolvers_reach_the_job(toy):
     (toy / "hooks.py").write_text(
         "from pathlib import Path\nfrom hydra.core.hydra_config import HydraConfig\n"
         "from hydra.experimental.callback import Callback\n"
-        "class Mark(Callback):\n    def on_job_end(self, config, job_return, **_): Path('ended').write_text(str(config.duration))\n"
+        "class Mark(Callback):\n"
+        "    def on_job_end(self, config, job_return, **_): Path('ended').write_text(str(config.duration))\n"
         "class Where:\n    def __init__(self, path): self.path = path\n"
         "    def on_run_start(self, event): Path(self.path, 'seen').write_text(HydraConfig.get().runtime.output_dir)\n"
     )

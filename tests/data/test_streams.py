@@ -162,7 +162,7 @@ def test_a_strided_stream_goes_on_under_another_layout(stream):
 
 def test_one_that_divides_itself_can_change_layout_only_between_epochs():
     on_ranks(2, streaming(Unequal, callbacks=[InterruptAt(2)]).run)
-    with pytest.raises(ConfigError, match="cannot be divided anew. It was saved with 2 ranks"):
+    with pytest.raises(ConfigError, match=r"cannot be divided anew\. It was saved with 2 ranks"):
         streaming(Unequal).run()
     on_ranks(2, streaming(Unequal, callbacks=[InterruptAt(6)]).run)
     assert streaming(Unequal).run().step == 10

@@ -35,8 +35,9 @@ def killed_at(moment):
     """Train, and die at the given one of the calls by which files reach the disk."""
     calls = iter(range(1000))
     for name in ("fsync", "rename", "replace", "rmdir"):
+        real = getattr(os, name)
 
-        def dying(*args, real=vars(os)[name], **kwargs):
+        def dying(*args, real=real, **kwargs):
             if next(calls) == moment:
                 os.kill(os.getpid(), signal.SIGKILL)
             return real(*args, **kwargs)

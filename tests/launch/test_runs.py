@@ -19,7 +19,8 @@ RUN = ("experiment=toy", "hydra.run.dir=run")
 
 
 def test_the_default_job_learns_without_a_warning_or_a_needless_import():
-    script = "import sys, runpy\ntry: runpy.run_module('framework.run', run_name='__main__')\nfinally: print(sorted({'wandb', 'torch._dynamo', 'plotly'} & set(sys.modules)))"
+    script = "import sys, runpy\ntry: runpy.run_module('framework.run', run_name='__main__')\n"
+    script += "finally: print(sorted({'wandb', 'torch._dynamo', 'plotly'} & set(sys.modules)))"
     done = subprocess.run(
         [sys.executable, "-c", script, "optimizer=adamw", "scheduler=cosine_warmup"], capture_output=True, text=True
     )
