@@ -52,6 +52,7 @@ class Live:
         self.fitting: int | None = None  # the microbatch that accumulation=auto has come down to
         self.clip_norm: float | None = None
         self.group_clip_norms: dict[int, float] = {}
+        self._built_with: dict[Any, float] = {}  # the dropout layers that have been changed
 
     @property
     def batch_size(self) -> int:
@@ -149,6 +150,8 @@ class Live:
         run.rates.pace = self.batch_size / run.data.batch_size if run.timeline.total.counter == "data" else 1.0
         run.rates.scales = [1.0] * len(run.optimizers.groups)
         self.clip_norm, self.group_clip_norms = None, {}
+        for module, share in self._built_with.items():  # in another stage, a key may reach other layers
+            module.p = share
         for key, value in self.values.items():
             name, targets = self._targets(key)
             if name == "lr_scale":
@@ -160,6 +163,7 @@ class Live:
                 self.group_clip_norms |= dict.fromkeys(targets, value)
             elif name == "dropout":
                 for module in self._dropouts(targets):
+                    self._built_with.setdefault(module, module.p)
                     module.p = value
         self.reassert()
         run.rates.refresh()

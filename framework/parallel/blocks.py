@@ -1,6 +1,8 @@
 """A model's repeated blocks: the units of sharding, activation checkpointing and compilation."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -38,12 +40,28 @@ def _repeated(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
 def checkpoint_activations(model: nn.Module, blocks: dict[str, nn.Module]) -> None:
     require(blocks, f"{type(model).__name__} has no repeated blocks to checkpoint. Name them in parallel.blocks.")
     for block in blocks.values():  # in place, so that parameters keep their names
-        block.forward = partial(_recomputed, block.forward)
+        norms = [module for module in block.modules() if getattr(module, "track_running_stats", False)]
+        block.forward = partial(_recomputed, block.forward, norms)
 
 
-def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+def _recomputed(forward: Any, norms: list[nn.Module], /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo compiles nothing under `checkpoint` unless the call is in code other than torch's."""
+    if norms and not torch.compiler.is_compiling():  # a compiled graph changes its buffers only once
+        kwargs["context_fn"] = lambda: (nullcontext(), _scratch_statistics(norms))
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+@contextmanager
+def _scratch_statistics(norms: list[nn.Module]) -> Iterator[None]:
+    """The second pass must not count the batch again."""
+    kept = [(norm, name, buffer) for norm in norms for name, buffer in norm.named_buffers(recurse=False)]
+    for norm, name, buffer in kept:
+        setattr(norm, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for norm, name, buffer in kept:
+            setattr(norm, name, buffer)
 
 
 def compile_blocks(model: nn.Module, blocks: dict[str, nn.Module], mode: bool | str, degrees: dict[str, int]) -> None:

@@ -101,17 +101,18 @@ class Pipelined(Sharded):
         received = _unpack(vector, self.stages.shapes(inputs)[stage - 1]) if stage else []
         cut = self.stages.cut(inputs)
         values = cut.run(stage, self.stages.bind(inputs), received, self.model)
-        self.units.end_pass()
         if stage == self.stages.count - 1:
             return values[cut.graph.output_node()]
         crossing = tree_leaves([values[node] for node in cut.crossing[stage]])
-        flat = torch.cat([leaf.flatten().to(self.wire) for leaf in crossing if isinstance(leaf, Tensor)])
+        flat = torch.cat([_encode(leaf, self.wire) for leaf in crossing if isinstance(leaf, Tensor)])
         return F.pad(flat, (0, (room or len(flat)) - len(flat)))
 
     def backward(self, work: Work) -> None:
         self.work, self.batches = work, [work.batch(index) for index in range(work.count)]
         with work.autocast:
-            needed = max(_length(cut) for batch in self.batches for cut in self.stages.shapes(work.task.inputs(batch)))
+            needed = max(
+                _length(cut, self.wire) for batch in self.batches for cut in self.stages.shapes(work.task.inputs(batch))
+            )
         room, count, ranks = self.room, work.count, self.degrees["pipeline"]
         if self.options.schedule == "interleaved":  # it takes whole rounds; the extra microbatches are empty
             count = math.ceil(count / ranks) * ranks
@@ -158,11 +159,12 @@ class Pipelined(Sharded):
         parts: Any = task
         ranks, result = self.degrees["pipeline"], None
         for stage in self.mine:
-            length = _length(self.stages.shapes(parts.inputs(batch))[stage - 1]) if stage else 0
+            length = _length(self.stages.shapes(parts.inputs(batch))[stage - 1], self.wire) if stage else 0
             vector = torch.empty(length, dtype=self.wire, device=self.world.device)
             if stage:
                 dist.recv(vector, group=self.group, group_src=(stage - 1) % ranks)
             result = self._run(stage, task, batch, vector, None)
+            self.units.end_pass()
             if stage < self.stages.count - 1:
                 dist.send(result, group=self.group, group_dst=(stage + 1) % ranks)
         return parts.loss(result, batch) if self.stages.count - 1 in self.mine else None
@@ -182,14 +184,42 @@ class _Stage(nn.Module):
         with work.autocast:
             result = layout._run(self.stage, work.task, batch, vector, layout.room)
             if self.stage == layout.stages.count - 1:
-                result = work.root(number, work.task.loss(result, batch)).to(layout.wire).reshape(1)
-        return result if result.requires_grad else result.requires_grad_()  # a stage may be frozen
+                root = work.root(number, work.task.loss(result, batch))
+                result = layout.units.end_pass(root).to(layout.wire).reshape(1)
+            else:
+                layout.units.end_pass()
+        # A stage may be frozen, or detach what it gets, but the one before still waits for a gradient.
+        return (result + vector[:0].sum()).requires_grad_()
 
 
-def _length(cut: list[Any]) -> int:
-    return sum(leaf.numel() for leaf in tree_leaves(cut) if isinstance(leaf, Tensor))
+def _encode(leaf: Tensor, wire: torch.dtype) -> Tensor:
+    """Whole numbers travel as their bits, because a float cannot hold the large ones."""
+    if leaf.is_complex() or leaf.is_floating_point():
+        return (torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf).flatten().to(wire)
+    return leaf.long().flatten().contiguous().view(wire)
+
+
+def _decode(piece: Tensor, like: Tensor) -> Tensor:
+    if like.is_complex():
+        piece = torch.complex(piece[::2], piece[1::2])
+    elif not like.is_floating_point():
+        piece = piece.detach().clone().view(torch.int64)
+    return piece.view(like.shape).to(like.dtype, copy=True)
+
+
+def _sizes(cut: list[Any], wire: torch.dtype) -> list[int]:
+    return [
+        leaf.numel() * (1 if leaf.is_floating_point() else 2 if leaf.is_complex() else 8 // wire.itemsize)
+        for leaf in tree_leaves(cut)
+        if isinstance(leaf, Tensor)
+    ]
+
+
+def _length(cut: list[Any], wire: torch.dtype) -> int:
+    return sum(_sizes(cut, wire))
 
 
 def _unpack(vector: Tensor, cut: list[Any]) -> list[Any]:
-    pieces = iter(vector[: _length(cut)].split([leaf.numel() for leaf in tree_leaves(cut) if isinstance(leaf, Tensor)]))
-    return tree_map_only(Tensor, lambda like: next(pieces).view(like.shape).to(like.dtype, copy=True), cut)
+    sizes = _sizes(cut, vector.dtype)
+    pieces = iter(vector[: sum(sizes)].split(sizes))
+    return tree_map_only(Tensor, lambda like: _decode(next(pieces), like), cut)

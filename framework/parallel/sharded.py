@@ -21,6 +21,7 @@ from framework.parallel.tensor import divide_layers
 from framework.parallel.units import Units, unshardable, uses
 
 _SMALLEST_BLOCK = 2**16  # parameters; a smaller block that was not asked for is gathered with the rest
+_MOST_CHECKS = 10  # steps; behind a layer that starts at zero, the first gradients are zero and show nothing
 
 _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # public from torch 2.14
 
@@ -47,7 +48,7 @@ class Sharded(Layout):
         self.holder = Holder(model)
         self.borrowed: set[str] = set()  # tied parameters that an earlier pipeline stage holds too
         self._summed: set[str] = set()
-        self._verified = self.degrees["tensor"] == 1
+        self._checks_left = 0  # of the tensor plan
 
     def distribute(self, deferred: Deferred, blocks: dict[str, nn.Module]) -> None:
         if self.degrees["tensor"] > 1:
@@ -79,29 +80,28 @@ class Sharded(Layout):
 
     def begin_stage(self, *, overlap: bool) -> None:
         self.units.follow_freezing()
+        self._checks_left = _MOST_CHECKS if self.degrees["tensor"] > 1 else 0
 
     def backward(self, work: Work) -> None:
         for index in range(work.count):
-            root = self.holder(partial(self._anchored_loss, work, index))
-            self.units.end_pass()
-            root.backward()
+            self.holder(partial(self._root, work, index)).backward()
             work.done(index)
 
-    def _anchored_loss(self, work: Work, index: int) -> Tensor:
-        """A rank whose loss is a constant must still take part in the backward pass."""
-        root = self.loss(work, index)
-        return root + root.new_zeros((), requires_grad=True)
+    def _root(self, work: Work, index: int) -> Tensor:
+        return self.units.end_pass(self.loss(work, index))
 
     def reduce(self, weight: Any, flag: bool) -> tuple[Any, bool]:
         # FSDP has reduced what it shards, with zeros where this rank had no gradient.
         marks = [p in self.units.used if "shard" in _axes(p) else p.grad is not None for p in self._names]
         self.units.used.clear()
-        packed = on_device([weight if self.reports else 0, *marks], self.world.device)
+        reached = self.units.take_reached() if self.degrees["pipeline"] == 1 else []  # stages follow one trace
+        packed = on_device([weight if self.reports else 0, *marks, *reached], self.world.device)
         packed, flag = sum_with_flag(self.world, packed, flag)
         if not all(mark or p.is_meta or not p.requires_grad for p, mark in zip(self._names, marks)):
+            self.units.check_reached(reached, (packed[1 + len(marks) :] / self.world.size).tolist())
             self._settle_unused(packed[1:].tolist())
         self._sum_whole([p for p in self._names if p.requires_grad and not p.is_meta and "shard" not in _axes(p)])
-        if not self._verified:
+        if self._checks_left:
             self._verify_plan()
         return packed[0], flag
 
@@ -145,12 +145,14 @@ class Sharded(Layout):
             if parameter.grad is not None and "tensor" not in _axes(parameter)
         }
         views = self.world.gather(((self.stage, self.data_rank), norms))
-        # A step that overflowed shows nothing.
-        self._verified = all(norm < torch.inf for _, theirs in views for norm in theirs.values())
+        seen = [norm for _, theirs in views for norm in theirs.values()]
+        if not all(norm < torch.inf for norm in seen):  # a step that overflowed shows nothing
+            return
+        self._checks_left = 0 if all(seen) else self._checks_left - 1
         first: dict[Any, dict[str, float]] = {}
         for peers, theirs in views:
             for name, norm in reversed(first.setdefault(peers, theirs).items()):
-                if abs(theirs.get(name, 0.0) - norm) > 1e-3 * norm and self._verified:
+                if abs(theirs.get(name, 0.0) - norm) > 1e-3 * norm:
                     raise RunError(
                         f"Under parallel.plan, the gradient of {name} differs between ranks. If it acts between a "
                         "colwise and a rowwise layer, give its module the style summed; otherwise pair those layers."

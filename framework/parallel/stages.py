@@ -7,9 +7,12 @@ so shapes may vary, and FSDP, tensor parallel and train or eval mode keep workin
 import copy
 import inspect
 import operator
+import random
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensorMode
@@ -19,6 +22,8 @@ from framework.core.errors import ConfigError, RunError, nearest, require
 from framework.core.tasks import call
 from framework.core.trees import map_tensors
 from framework.parallel.deferred import tensor_names
+
+_RANDOM = re.compile(r"^rand|dropout|bernoulli|^normal_?$|uniform|multinomial|poisson|^exponential|gumbel")
 
 
 class _Tracer(fx.Tracer):
@@ -32,15 +37,37 @@ class _Tracer(fx.Tracer):
         """Only what holds a block or a split point is opened."""
         return not any(inner.startswith(f"{name}.") for inner in self.whole)
 
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        node = super().create_node(*args, **kwargs)
+        node.meta["grad"] = torch.is_grad_enabled()  # a graph has no trace of `with torch.no_grad()`
+        return node
+
+
+def _operation(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)) if node.op in ("call_function", "call_method") else ""
+
+
+def _mark_gradients(graph: fx.Graph) -> None:
+    """What reaches the output only detached gets no gradient. From a later stage it would get zeros."""
+    for node in reversed(graph.nodes):
+        passed_on = not node.users or any(user.meta["grad"] for user in node.users)
+        node.meta["grad"] &= passed_on and _operation(node) != "detach"
+
+
+def _random_state() -> tuple[Any, ...]:
+    legacy: Any = np.random.get_state()
+    return torch.get_rng_state().tolist(), random.getstate(), legacy[1].tolist(), legacy[2]
+
 
 class Cut:
-    """One trace of the forward pass, with the stage of each node that depends on a module or a parameter.
+    """One trace of the forward pass, with the stage of each node that depends on a module, a parameter or chance.
 
     The other nodes follow from the inputs alone, so any stage computes them for itself.
     """
 
     def __init__(self, model: nn.Module, graph: fx.Graph, points: Sequence[str]):
         self.graph = graph
+        _mark_gradients(graph)
         read = graph.find_nodes(op="get_attr")
         self.parameters = {n for n in read if isinstance(operator.attrgetter(n.target)(model), nn.Parameter)}
         self.owners: dict[fx.Node, int] = {}
@@ -49,8 +76,15 @@ class Cut:
             if node.op == "call_module" and stage < len(points) and f"{node.target}.".startswith(f"{points[stage]}."):
                 stage += 1
             derived = any(source in owners or source in self.parameters for source in node.all_input_nodes)
-            if derived or node.op in ("call_module", "output"):
+            if derived or node.op in ("call_module", "output") or _RANDOM.search(_operation(node)):
                 owners[node] = stage
+            if re.fullmatch(r"(?!and_|or_).*[^_]_", _operation(node)) and node.all_input_nodes:
+                changed = node.all_input_nodes[0]
+                require(
+                    changed in owners or (node.users and len(changed.users) == 1),
+                    f"{_operation(node)} changes a tensor in place that each stage of the pipeline makes for itself. "
+                    "Use the form that returns a new tensor, or move it into a module.",
+                )
         if stage < len(points):
             called = [str(node.target) for node in graph.find_nodes(op="call_module")]
             raise ConfigError(
@@ -82,7 +116,8 @@ def _compute(node: fx.Node, interpreter: fx.Interpreter, arguments: Mapping[str,
         if source not in interpreter.env:
             _compute(source, interpreter, arguments)
     is_input = node.op == "placeholder"
-    interpreter.env[node] = arguments[str(node.target).lstrip("*")] if is_input else interpreter.run_node(node)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and node.meta["grad"]):
+        interpreter.env[node] = arguments[str(node.target).lstrip("*")] if is_input else interpreter.run_node(node)
 
 
 class Stages:
@@ -111,8 +146,10 @@ class Stages:
             return self._cuts[training, absent]
         modes = {module: module.training for module in self.model.modules()}
         self.model.train(training)
+        chance = _random_state()
         try:
-            graph = _Tracer([*self.blocks, *self.points]).trace(self.model, dict.fromkeys(absent))
+            with torch.enable_grad():
+                graph = _Tracer([*self.blocks, *self.points]).trace(self.model, dict.fromkeys(absent))
         except Exception as error:
             raise ConfigError(
                 f"{type(self.model).__name__}.forward cannot be cut into stages, because torch.fx cannot trace "
@@ -121,6 +158,11 @@ class Stages:
         finally:
             for module, mode in modes.items():
                 module.training = mode
+        require(
+            _random_state() == chance,
+            f"{type(self.model).__name__}.forward draws random numbers outside its blocks, which a pipeline would "
+            "draw only once. Move that into a module.",
+        )
         for name in vars(self.model).keys() - vars(self._twin).keys():  # tracing keeps constants on the model
             setattr(self._twin, name, getattr(self.model, name))
         return self._cuts.setdefault((training, absent), Cut(self.model, graph, self.points))

@@ -18,6 +18,10 @@ from framework.distributed.world import World
 from framework.parallel.replicated import sparse_parameters
 
 _END = -1
+_ADVICE = (
+    "All ranks must use the same blocks in the same order. Name only such blocks in parallel.blocks, or none: "
+    "parallel.blocks=[]."
+)
 _M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
@@ -42,6 +46,8 @@ class Units:
     def __init__(self, world: World, mesh: Any, lines: list[list[int]], reduce_dtype: torch.dtype | None):
         self.mesh, self.policy = mesh, MixedPrecisionPolicy(reduce_dtype=reduce_dtype, cast_forward_inputs=False)
         self.used: set[nn.Parameter] = set()  # those that this rank has computed a gradient for
+        self._reached: Counter[nn.Module] = Counter()  # how often a backward pass has reduced each unit
+        self._outputs: list[Tensor] = []  # of the units, in this forward pass
         self._peers = dist.new_subgroups_by_enumeration(lines, world.timeout, backend="gloo")[0]
         self._modules: list[Any] = []
         self._names: list[str] = []
@@ -50,7 +56,7 @@ class Units:
     def add(self, modules: Mapping[str, nn.Module], whole: set[nn.Parameter]) -> None:
         """Shard each module but for the `whole` parameters. They are freed again after its forward pass."""
         for name, module in modules.items():
-            module.register_forward_hook(_copy_views)
+            module.register_forward_hook(self._see_outputs)
             self._shard(module, whole, reshard_after_forward=True)
             module.register_forward_pre_hook(partial(self._announce, len(self._names)), prepend=True)
             self._names.append(name)
@@ -65,10 +71,11 @@ class Units:
         fully_shard(module, mesh=self.mesh, mp_policy=self.policy, ignored_params=whole, **options)
         self._modules.append(module)
         if group := _group(module):
-            group.post_backward = partial(self._fill_unused, group, group.post_backward)
+            group.post_backward = partial(self._fill_unused, module, group, group.post_backward)
 
-    def _fill_unused(self, group: Any, post_backward: Any, *args: Any) -> None:
+    def _fill_unused(self, module: nn.Module, group: Any, post_backward: Any, *args: Any) -> None:
         """FSDP reduces only the gradients that this rank has, so ranks that differ would mix them up."""
+        self._reached[module] += group.is_unsharded
         for each in group.fsdp_params if group.is_unsharded else ():
             parameter = each.unsharded_param
             if parameter.grad is not None:
@@ -90,14 +97,34 @@ class Units:
         for work, highest in calls:
             work.wait()
             if highest.sum():
-                raise RunError(
-                    f"Only some ranks called {self._names[int(highest[0])]}, but all must call the same blocks in "
-                    "the same order. Name only such blocks in parallel.blocks, or none: parallel.blocks=[]."
-                )
+                raise RunError(f"Only some ranks called {self._names[int(highest[0])]}. {_ADVICE}")
 
-    def end_pass(self) -> None:
+    @torch.compiler.disable
+    def _see_outputs(self, module: nn.Module, inputs: Any, outputs: Any) -> Any:
+        """An in-place operation on a view, such as a Linear's output, would drop FSDP's backward hook."""
+        if any(map(_is_view, tree_leaves(outputs))):
+            outputs = tree_map_only(_is_view, Tensor.clone, outputs)
+        self._outputs += [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        return outputs
+
+    def end_pass(self, root: Tensor | None = None) -> Any:
+        """A rank whose `root` is a constant must still go back through its units, as the others do."""
+        outputs, self._outputs = self._outputs, []
         if self._names:
             self._announce(_END)
+        if root is None or root.requires_grad:
+            return root
+        return sum((each.flatten()[:0].sum() for each in outputs), root + root.new_zeros((), requires_grad=True))
+
+    def take_reached(self) -> list[int]:
+        reached, self._reached = self._reached, Counter()
+        return [reached[module] for module in self._modules[: len(self._names)]]
+
+    def check_reached(self, mine: list[int], means: list[float]) -> None:
+        """Ranks that go back through different units of one size have summed unrelated gradients."""
+        for name, count, mean in zip(self._names, mine, means):
+            if count != mean:
+                raise RunError(f"The loss depends on {name} on only some ranks. {_ADVICE}")
 
     def follow_freezing(self) -> None:
         """FSDP notes at its first pass which parameters are trainable."""
@@ -122,13 +149,5 @@ def _group(module: Any) -> Any:
     return module._get_fsdp_state()._fsdp_param_group
 
 
-@torch.compiler.disable
-def _copy_views(module: nn.Module, inputs: Any, outputs: Any) -> Any:
-    """An in-place operation on a view, such as a Linear's output, would drop FSDP's backward hook."""
-
-    def is_view(leaf: Any) -> bool:
-        return isinstance(leaf, Tensor) and leaf.requires_grad and leaf._base is not None
-
-    if any(map(is_view, tree_leaves(outputs))):
-        return tree_map_only(is_view, Tensor.clone, outputs)
-    return outputs
+def _is_view(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.requires_grad and leaf._base is not None

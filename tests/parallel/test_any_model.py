@@ -120,11 +120,31 @@ def test_sparse_embeddings():
 
 
 def test_a_rank_may_return_a_constant_with_no_weight():
-    def task(model, batch):
-        return Loss(torch.zeros(()), 0) if torch.distributed.get_rank() else NextToken()(model, batch)
+    class Idle(NextToken):
+        def loss(self, outputs, batch):
+            chosen = batch["tokens"][0].equal(EXAMPLES[0]["tokens"])
+            return super().loss(outputs, batch) if chosen else Loss(torch.zeros(()), 0)
 
-    on_ranks(2, lambda: tagging(EXAMPLES[:4], 4, 2, model=Stack, task=task, parallel=FSDP()).run().status)
-    assert_weights("run", plain_loop(Stack, EXAMPLES[:2], 2, 2)[0], 1e-9)
+    def run(name, parallel):
+        tagging(EXAMPLES[:4], 4, 2, name, model=Stack, task=Idle(), parallel=parallel).run()
+
+    layouts = {"fsdp": FSDP(), "by-block": FSDP(blocks="blocks.*"), "pipeline": Pipeline()}
+    on_layouts(2, run, layouts)
+    for name in layouts:
+        assert_weights(name, plain_loop(Stack, EXAMPLES[:2], 2, 2)[0], 1e-9)
+
+
+class Choosing(Stack):
+    """Both of its last blocks run, and each rank uses the output of one."""
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        return self.head([block(x) for block in self.blocks[2:]][torch.distributed.get_rank()])
+
+
+def test_a_block_whose_output_only_some_ranks_use_fails_the_run():
+    with pytest.raises(RunError, match=r"depends on blocks\.\d on only some ranks"):
+        on_ranks(2, lambda: train("run", FSDP(blocks="blocks.*"), Choosing), 20)
 
 
 class Tangled(Stack):
@@ -145,6 +165,40 @@ def test_a_pipeline_follows_what_the_forward_pass_does():
     assert_weights("sharded", plain_loop(Tangled, EXAMPLES, 5, 4, SGD)[0], 1e-9)
 
 
+class Codes(nn.Module):
+    def forward(self, tokens):
+        return tokens + 2**60, torch.polar(torch.ones(()), tokens.float())[..., None]
+
+
+class Probe(Stack):
+    """Its first block learns nothing, and huge integers, complex numbers and noise cross the cut."""
+
+    def __init__(self):
+        super().__init__()
+        self.codes = Codes()
+
+    def forward(self, tokens):
+        codes, turns = self.codes(tokens)
+        noise = torch.rand_like(tokens.double())[..., None]
+        with torch.no_grad():
+            x = self.blocks[0](self.embedding(tokens))
+        noisy = self.blocks[1](x) + noise
+        x = self.blocks[3](self.blocks[2](x) + noisy - noise)
+        return self.head(x + turns.imag + (codes % 3)[..., None])
+
+
+class Detached(Stack):
+    def forward(self, tokens):
+        return self.head(self.blocks[2](self.blocks[1](self.embedding(tokens))).detach())
+
+
+def test_a_pipeline_keeps_no_grad_detach_and_every_kind_of_value():
+    models = {"probe": Probe, "detached": Detached}
+    on_layouts(2, lambda name, parallel: train(name, parallel, models[name]), dict.fromkeys(models, Pipeline()))
+    for name, model in models.items():
+        assert_weights(name, plain_loop(model, EXAMPLES, 5, 4, SGD)[0], 1e-9)
+
+
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()
@@ -163,3 +217,13 @@ def test_every_style_of_a_tensor_plan():
     assert_weights("run", plain_loop(Gated, EXAMPLES, 5, 4, SGD)[0], 1e-9)
     with pytest.raises(RunError, match=r"gradient of gate\.weight differs between ranks"):
         on_ranks(2, lambda: train("wrong", TensorParallel(plan=plan | {"gate": None}), Gated))
+
+
+def test_a_wrong_plan_is_found_though_the_first_gradients_are_zero():
+    def model():
+        gated = Gated()
+        nn.init.zeros_(gated.down.weight)
+        return gated
+
+    with pytest.raises(RunError, match=r"gradient of gate\.weight differs between ranks"):
+        on_ranks(2, lambda: train("run", TensorParallel(plan={"up": "colwise", "down": "rowwise"}), model))

@@ -1,5 +1,6 @@
 """Degrees, blocks, and the combinations that are refused."""
 
+import random
 import warnings
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import nn
 from framework import ConfigError
 from framework.data import AutoAccumulation
 from framework.parallel import DDP, FSDP, HSDP, Pipeline, TensorParallel
-from tests.jobs import assert_weights, plain_loop, tag
+from tests.jobs import assert_weights, classifying, plain_loop, tag
 from tests.parallel.layouts import EXAMPLES, PLAN, Stack, job, on_layouts
 from tests.processes import on_ranks
 
@@ -19,6 +20,17 @@ from tests.processes import on_ranks
 class Branching(Stack):
     def forward(self, tokens):
         return super().forward(tokens if tokens.sum() > 0 else tokens + 1)
+
+
+class Dropping(Stack):
+    def forward(self, tokens):
+        return super().forward(tokens) * (random.random() < 0.9)
+
+
+class InPlace(Stack):
+    def forward(self, tokens):
+        tokens.clamp_(max=5)
+        return super().forward(tokens)
 
 
 def on_meta():
@@ -45,6 +57,8 @@ def test_what_cannot_work_is_refused_before_training():
         "does not call blocks.9": (Pipeline(split_points=["blocks.9"]), {}),
         "nothing comes before embedding": (Pipeline(split_points=["embedding"]), {}),
         "cannot trace": (Pipeline(), {"model": Branching}),
+        "draws random numbers": (Pipeline(), {"model": Dropping}),
+        "clamp_ changes a tensor in place": (Pipeline(), {"model": InPlace}),
         "task in two parts": (Pipeline(), {"task": tag}),
         "accumulation=auto needs parallel=ddp": (FSDP(), {"accumulation": AutoAccumulation()}),
         "no repeated blocks": (FSDP(activation_checkpointing=True), {"model": partial(nn.Embedding, 11, 11)}),
@@ -86,6 +100,15 @@ def test_checkpointed_blocks_run_twice_with_the_same_dropout():
     assert len(calls) == 2
     job("checkpointed", DDP(activation_checkpointing=True), model, 2).run()
     assert len(calls) == 2 + 4
+    assert_weights("checkpointed", "plain")
+
+
+def test_checkpointed_blocks_count_each_batch_once_in_their_statistics():
+    def model():
+        return nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(2)))
+
+    classifying("plain", model=model, duration=2).run()
+    classifying("checkpointed", model=model, duration=2, parallel=DDP(activation_checkpointing=True)).run()
     assert_weights("checkpointed", "plain")
 
 

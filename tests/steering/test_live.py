@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from framework import RunError, Schedule, Set
+from framework import RunError, Schedule, Set, Stage
 from framework.optim import ClipNorm
 from tests.jobs import Tagger, assert_weights, classifying, network, rows, sequences, tagging
 from tests.processes import on_ranks
@@ -90,6 +90,15 @@ def test_dropout_changes_as_if_the_model_had_been_built_with_it():
     classifying("built", model=partial(network, 0.6)).run()
     classifying("changed", callbacks=[at("on_run_start", {0: Set("dropout", 0.6, "test")})]).run()
     assert_weights("changed", "built")
+
+
+def test_a_groups_dropout_resumes_exactly_in_a_stage_without_that_group():
+    stages = {"first": Stage(2, groups={"body": {"match": "0"}}), "second": Stage(3)}
+    change = changes({1: {"body.dropout": 0.6}})
+    classifying("whole", stages=stages, callbacks=[change]).run()
+    assert classifying(stages=stages, callbacks=[change, interrupt_at(3)]).run().status == "interrupted"
+    classifying(stages=stages).run()
+    assert_weights("run", "whole")
 
 
 @pytest.mark.parametrize(
