@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -28,6 +29,13 @@ class _ToTerminal(logging.Handler):
             console.print(scrub(self.format(record)))
 
 
+class _ToFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """On a full disk, the write that matters fails too, and says so without a traceback."""
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+
 class _Scrubbed(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return scrub(super().format(record))
@@ -38,7 +46,7 @@ def logging_to(directory: Path | None) -> Iterator[None]:
     """Send the framework's and the experiment's messages to the terminal and run.log, or with None nowhere."""
     handlers: list[logging.Handler] = [logging.NullHandler()]
     if directory:
-        handlers = [_ToTerminal(), logging.FileHandler(directory / "run.log", encoding="utf-8", delay=True)]
+        handlers = [_ToTerminal(), _ToFile(directory / "run.log", encoding="utf-8", delay=True)]
         handlers[1].setFormatter(_Scrubbed("%(asctime)s %(levelname)s %(message)s"))
     loggers = [logging.getLogger(name) for name in _LOGGERS]
     before = [(logger.handlers, logger.propagate) for logger in loggers]
