@@ -95,6 +95,10 @@ class Deferred:
                 not nn.parameter.is_lazy(value), f"{name} is lazy. Run one batch through the model where you build it."
             )
             require(not value.is_meta, f"{name} is on the meta device. Build the model as you would for one process.")
+            require(
+                not (value._backward_hooks or value._post_accumulate_grad_hooks),
+                f"{name} has a gradient hook, which dividing the model would lose. Use parallel=ddp, or a callback.",
+            )
             twin = nn.Parameter(torch.empty_like(value, device="meta"), value.requires_grad)
             _assign(self.model, name, twins.setdefault(value, twin))
 

@@ -91,6 +91,15 @@ def test_common_architectures_match_the_plain_loop():
         assert_weights(name, model, 1e-6 if name == "llama" else 1e-9)  # its norms compute in float32
 
 
+def test_a_hugging_face_model_takes_a_tensor_plan():
+    columns = ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up")
+    plan = {f"*.layers.*.{name}_proj": "colwise" for name in columns}
+    plan |= {f"*.layers.*.{name}_proj": "rowwise" for name in ("self_attn.o", "mlp.down")}
+    expected = plain_loop(llama, EXAMPLES, 5, 4, SGD)[0]
+    on_ranks(2, lambda: train("run", TensorParallel(plan=plan), llama))
+    assert_weights("run", expected, 1e-6)
+
+
 def test_parameters_that_only_some_ranks_and_steps_use():
     layouts = {"fsdp": FSDP(), "accumulating": FSDP()}
     steps = {"fsdp": FixedAccumulation(1), "accumulating": FixedAccumulation(2)}

@@ -33,6 +33,12 @@ class InPlace(Stack):
         return super().forward(tokens)
 
 
+def with_hook():
+    model = Stack()
+    model.head.weight.register_hook(torch.zeros_like)
+    return model
+
+
 def on_meta():
     with torch.device("meta"):
         return Stack()
@@ -63,6 +69,7 @@ def test_what_cannot_work_is_refused_before_training():
         "accumulation=auto needs parallel=ddp": (FSDP(), {"accumulation": AutoAccumulation()}),
         "no repeated blocks": (FSDP(activation_checkpointing=True), {"model": partial(nn.Embedding, 11, 11)}),
         "weight is lazy": (FSDP(), {"model": partial(nn.LazyLinear, 3)}),
+        "head.weight has a gradient hook": (FSDP(), {"model": with_hook}),
         "on the meta device": (FSDP(), {"model": on_meta}),
         "optimizer": (FSDP(), with_finished_optimizer()),
     }

@@ -7,10 +7,14 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
+from framework import DropGradients, RollBack, Set, Skip
+from framework.callbacks import EMA
+from framework.optim import FP16
 from framework.parallel import DDP, FSDP, Pipeline
 from tests.jobs import assert_weights, classifying, network, plain_loop, points, result, rows, saved_steps
 from tests.parallel.layouts import EXAMPLES, LAYOUTS, Stack, job, on_layouts
 from tests.processes import on_ranks
+from tests.steering.scripts import at
 
 
 class Interrupt:
@@ -37,6 +41,24 @@ def test_an_interrupted_run_ends_with_the_same_bits(ranks, names):
     for name in names:
         assert statuses[name] == ["interrupted", "completed"]
         assert_weights(name, f"{name}-whole")
+
+
+def test_a_steered_fsdp_run_resumes_exactly_and_watching_it_changes_nothing():
+    after = {2: [Set("lr_scale", 0.5, "test"), Set("batch_size", 10, "test")], 5: RollBack("test", 2)}
+    during = {3: Skip("test"), 6: DropGradients("0", "test")}
+
+    def train(directory, *more, **settings):
+        callbacks = [EMA(), at("on_step_done", after), at("on_gradients_unscaled", during), *more]
+        options = {"model": partial(network, batch_norm=True), "precision": FP16(initial_scale=2**17), "duration": 8}
+        options |= {"parallel": FSDP(blocks=["0", "4"]), "checkpoint_every": 2, "checkpoint_keep": None}
+        return classifying(directory, callbacks=callbacks, **options, **settings).run().status
+
+    def main():
+        train("whole", evaluate_every=None)
+        return [train("run", Interrupt(2, 5), evaluate_every=3, log_every=1) for _ in range(3)]
+
+    assert on_ranks(2, main)[0] == ["interrupted", "interrupted", "completed"]
+    assert_weights("run", "whole")
 
 
 def test_a_run_continues_on_other_layouts():
