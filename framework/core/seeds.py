@@ -16,11 +16,16 @@ import torch
 _LOW = 0xFFFFFFFF
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Generator:
     seed: Callable[[int], Any]
     get: Callable[[], Any]  # a value that can be compared and stored
     put: Callable[[Any], Any]
+    probe: Callable[[], Any]  # a value that is quick to get and shows the state, which it may advance
+
+
+def _torch_state() -> bytes:
+    return torch.get_rng_state().numpy().tobytes()
 
 
 def _numpy_state() -> tuple[Any, ...]:
@@ -36,16 +41,18 @@ def _set_numpy_state(state: Any) -> None:
 GENERATORS = (
     Generator(
         torch.default_generator.manual_seed,
-        lambda: torch.get_rng_state().numpy().tobytes(),
+        _torch_state,
         lambda state: torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        _torch_state,
     ),
     Generator(
         # numpy and torch share an algorithm, and would draw the same bits from the same seed.
         lambda seed: np.random.seed((seed >> 32) & _LOW),
         _numpy_state,
         _set_numpy_state,
+        np.random.random,
     ),
-    Generator(random.seed, random.getstate, random.setstate),
+    Generator(random.seed, random.getstate, random.setstate, random.random),
 )
 
 

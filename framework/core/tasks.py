@@ -103,6 +103,8 @@ class Supervised:
             )
         if targets.is_floating_point():
             return total, targets.numel() // targets.shape[1]
+        if total.dtype.itemsize >= 4 and type(total.grad_fn).__name__ == "NllLossBackward0":  # it has counted already
+            return total, total.grad_fn._saved_total_weight  # type: ignore[union-attr]
         counted = targets != ignored
         return total, counted.sum() if classes is None else (classes[targets * counted] * counted).sum()
 

@@ -1,6 +1,7 @@
 """Reading examples by index, with their randomness seeded by seed, epoch and index."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from torch.utils.data import Subset, TensorDataset
 from framework.core.seeds import GENERATORS, Generator, derive, reseed
 from framework.data.collate import collate as default_collate
 
-_ODD = 0x9E3779B97F4A7C15
+_ODD, _BITS = 0x9E3779B97F4A7C15, 2**63 - 1
+_IDLE_SEED = 0x5EED_0F1D_1E5E_ED01
 
 
 class Fetcher:
@@ -22,6 +24,7 @@ class Fetcher:
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int):
         self.dataset, self.collate, self.seed = dataset, collate or default_collate, seed
         self.at_once = None if collate else _at_once(dataset)
+        self._many = getattr(dataset, "__getitems__", None)
         self.used: list[Generator] | None = None
 
     def __call__(self, epoch: int, indices: np.ndarray) -> Any:
@@ -31,9 +34,10 @@ class Fetcher:
         examples = None
         if self.used is not None:
             idle = [generator for generator in GENERATORS if generator not in self.used]
-            before = [generator.get() for generator in idle]
+            untouched = [_fresh(generator) for generator in idle]
+            reseed(_IDLE_SEED, idle)
             examples = self._seeded(base, listed, self.used) if self.used else self._read(listed)
-            if before != [generator.get() for generator in idle]:
+            if untouched != [generator.probe() for generator in idle]:
                 examples = None
         if examples is None:
             examples = self._watched(base, listed)
@@ -42,21 +46,21 @@ class Fetcher:
         return self.collate(examples)
 
     def _read(self, indices: list[int]) -> list[Any]:
-        if getattr(self.dataset, "__getitems__", None):
-            return self.dataset.__getitems__(indices)
-        return [self.dataset[index] for index in indices]
+        return self._many(indices) if self._many else [self.dataset[index] for index in indices]
 
     def _seeded(self, base: int, indices: list[int], generators: list[Generator]) -> list[Any]:
-        examples = []
-        for index in indices:
-            reseed(_example_seed(base, index), generators)
-            examples += self._read([index])
+        examples, seeders, dataset = [], [generator.seed for generator in generators], self.dataset
+        for index in indices:  # the inner loop of most runs, so it calls as little as it can
+            seed = (base + index * _ODD) & _BITS
+            for seeder in seeders:
+                seeder(seed)
+            examples.append(self._many([index])[0] if self._many else dataset[index])
         return examples
 
     def _watched(self, base: int, indices: list[int]) -> list[Any]:
         examples, used = [], set(self.used or [])
         for index in indices:
-            reseed(_example_seed(base, index))
+            reseed((base + index * _ODD) & _BITS)
             before = [generator.get() for generator in GENERATORS]
             examples += self._read([index])
             used |= {generator for generator, state in zip(GENERATORS, before) if generator.get() != state}
@@ -64,8 +68,10 @@ class Fetcher:
         return examples
 
 
-def _example_seed(base: int, index: int) -> int:
-    return (base + index * _ODD) % 2**63
+@cache
+def _fresh(generator: Generator) -> Any:
+    generator.seed(_IDLE_SEED)
+    return generator.probe()
 
 
 def _at_once(dataset: Any) -> Callable[[np.ndarray], Any] | None:

@@ -2,7 +2,7 @@
 
 import glob
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch import Tensor
 from framework.core.errors import ConfigError, require, require_choice, require_count
 from framework.core.files import read_text
 from framework.core.tasks import IGNORED
+from framework.data.spec import Data
 
 Paths = str | Path | Sequence[str | Path]
 Split = Literal["train", "val", "all"]
@@ -76,6 +77,14 @@ class Text(Windows):
             numbers = {character: number for number, character in enumerate(self.vocabulary)}
             ids = np.array([numbers[character] for character in found], np.min_scalar_type(len(numbers)))[ids]
         super().__init__(ids, context, split, val_share, stride)
+
+
+def characters(datas: Iterable[Data]) -> str | None:
+    """What the token numbers of a run's `Text` datasets stand for. A model can have only one meaning for them."""
+    datasets = [each for data in datas for split in ("train", "val", "test") for each in data.named(split).values()]
+    found = {"".join(each.vocabulary) for each in datasets if isinstance(each, Text)}
+    require(len(found) < 2, "The run's texts number their characters differently. Give all one data.vocabulary.")
+    return found.pop() if found else None
 
 
 def vocabulary_size(path: Paths, unit: Literal["character", "byte"] = "character") -> int:

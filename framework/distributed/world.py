@@ -2,9 +2,10 @@
 
 import os
 import pickle
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -36,6 +37,19 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+@contextmanager
+def polite_threads() -> Iterator[None]:
+    """Threads started in here do not pre-empt others as they wake. gloo's would take a busy core from the thread
+    that holds the lock it needs, and spin there for a millisecond.
+    """
+    with ExitStack() as stack:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):  # some sandboxes know only the one policy
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 def connect(device: torch.device, timeout: float) -> bool:
     """Form the process group that the environment describes. True if this call formed it."""
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
@@ -44,7 +58,8 @@ def connect(device: torch.device, timeout: float) -> bool:
     store, rank, size = next(dist.rendezvous("env://", timeout=max(limit, timedelta(minutes=5))))
     store = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+    with polite_threads():
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
     return True
 
 
@@ -76,7 +91,10 @@ class World:
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.size = dist.get_world_size() if dist.is_initialized() else 1
         self.leader = self.rank == 0
-        self._host: Any = dist.new_group(backend="gloo", timeout=self.timeout) if self.size > 1 else None
+        self._host: Any = None
+        if self.size > 1:
+            with polite_threads():
+                self._host = dist.new_group(backend="gloo", timeout=self.timeout)
 
     def twin(self) -> "World":
         """The same ranks on a group of their own, for another thread."""

@@ -14,6 +14,7 @@ from framework.core.seeds import derive, seed_as_scripts_do
 from framework.core.timeline import Progress, Timeline
 from framework.data import AutoAccumulation, Data
 from framework.data.feed import Feed
+from framework.data.text import characters
 from framework.distributed.world import World
 from framework.engine.ledger import Ledger
 from framework.engine.listeners import Listeners
@@ -58,6 +59,13 @@ def build(
             made[id(stage.data)] = make_data(stage.data, settings.seed)
         stage.data = made[id(stage.data)]
         _place_task(stage.task, run)
+    trained_on = saved.shared().get("characters") if saved else run.characters
+    run.characters = characters(made.values())
+    require(
+        None in (trained_on, run.characters) or trained_on == run.characters,
+        "The weights were trained on a text with other characters, so the tokens would change their meaning. "
+        f"Set data.vocabulary to a file with exactly these: {str(trained_on)[:200]!r}",
+    )
     if not train:
         run.stage = stages[-1]
         run.data = run.stage.data  # type: ignore[assignment]

@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 
 from framework.core.errors import RunError, nearest, require
 from framework.core.files import new_directory
-from framework.core.loss import Microbatch
+from framework.core.loss import Loss, Microbatch
 from framework.core.objective import Objective
 from framework.core.seeds import derive, reseed_for_model
 from framework.core.tasks import call
@@ -24,7 +24,7 @@ from framework.distributed.garbage import collector
 from framework.engine.run import Run
 from framework.engine.work import read_result
 from framework.metrics.predictions import Predictions, columns
-from framework.metrics.readings import to_host
+from framework.metrics.readings import take_readings, to_host
 from framework.metrics.totals import Totals
 
 _BATCHES_PER_READ = 64
@@ -76,6 +76,8 @@ def _results(
                 batch = run.to_device(part.batch)
                 with run.autocast:
                     result = layout.forward(task, batch)
+            if part.filler and isinstance(result, Loss):
+                take_readings(result)  # empties torchmetrics objects, which would count the filler later
             yield None if part.filler else (part, result)
 
 

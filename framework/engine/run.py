@@ -56,6 +56,7 @@ class Run:
     kept: dict[str, int] = field(default_factory=dict)  # the checkpoint that each callback holds on to
     followed: list[str] = field(default_factory=list)  # the control requests that have been carried out
     loaded: str | None = None  # what `source` turned out to be
+    characters: str | None = None  # what the token numbers stand for, where the data is text
     spent: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("data", "evaluating", "saving"), 0.0))
     listeners: Listeners = field(init=False)
     logbook: Logbook = field(init=False)

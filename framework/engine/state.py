@@ -71,6 +71,7 @@ def capture(run: Run) -> State:
         "averaged": next(averaged, None),
         "omitted": omitted,
         "had_source": run.settings.source is not None,
+        **({"characters": run.characters} if run.characters else {}),
     }
     own = {
         "feed": run.feed.state_dict(),

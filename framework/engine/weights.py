@@ -72,6 +72,8 @@ def load_source(run: Run) -> None:
         )
         if omitted and (seed := shared["identity"]["seed"]) != settings.seed:
             log.warning("%s did not save its frozen parameters. If they began as random, set seed=%s.", source, seed)
+        if not excused:  # or the embedding may be a new one
+            run.characters = shared.get("characters")
         model.load(map_keys(tensors, settings.load_keys), source, {*excused, *omitted}, extra)
 
 

@@ -83,7 +83,7 @@ class Microbatches:
         weight = readings[0][3]
         if not scalar.requires_grad and weight != 0:
             raise RunError("The loss does not depend on any trainable parameter. Was it detached, or all frozen?")
-        if isinstance(weight, Tensor) and (weight.dtype != torch.int64 or weight.device != self.run.world.device):
+        if isinstance(weight, Tensor) and (self.count > 1 or weight.device != self.run.world.device):
             weight = weight.to(self.run.world.device, torch.float64, non_blocking=True)
         self.weight = weight + self.weight if self.readings else weight
         self.readings += readings

@@ -28,7 +28,7 @@ def identity(settings: Mapping[str, Any]) -> str:
 
 
 def label(swept: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={value}" for key, value in swept.items()) or "the only one"
+    return " ".join(f"{key}={value}" for key, value in swept.items()) or "(no swept values)"
 
 
 def validate_all(submissions: Sequence[Submission], ranks: int | None = None) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors
 
 from framework.core.catalog import Entry
-from framework.core.trees import constant, flatten, local
+from framework.core.trees import constant, local
 from framework.distributed.world import World
 from framework.optim.groups import Group
 
@@ -35,8 +36,7 @@ class Gradients:
         self._order = 2.0
         everything = [parameter for group in groups for parameter in group.parameters]
         self._plain = all(parameter.grad_dtype == dtype for parameter in everything)
-        small = sum(local(parameter).numel() for parameter in everything) <= _SMALL * len(everything)
-        self._join = self._plain and small and world.device.type == "cpu"
+        self._small = sum(local(parameter).numel() for parameter in everything) <= _SMALL * len(everything)
 
     def _constant(self, value: float) -> Tensor:
         return constant(value, self.dtype, self.world.device)
@@ -78,16 +78,15 @@ class Gradients:
     def _norm(self, tensors: list[Tensor]) -> Tensor:
         if not tensors:
             return torch.zeros((), dtype=self.dtype, device=self.world.device)
-        if self._join and len(tensors) <= _JOINED:
-            return torch.linalg.vector_norm(flatten(tensors), self._order)
-        if self._join:
-            tensors = [flatten(tensors[start : start + _JOINED]) for start in range(0, len(tensors), _JOINED)]
-        if self._plain:
-            norms = torch._foreach_norm(tensors, self._order)
-        else:
+        if not self._plain:
             tensors = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
             norms = torch._foreach_norm(tensors, self._order, dtype=self.dtype)
-        return torch.linalg.vector_norm(torch.stack(norms), self._order)
+        elif self._order == 2 and tensors[0].is_cpu:
+            count = _JOINED if self._small else 1
+            norms = tuple(_length(tensors[start : start + count]) for start in range(0, len(tensors), count))
+        else:
+            norms = torch._foreach_norm(tensors, self._order)
+        return torch.linalg.vector_norm(torch.stack(norms), self._order) if norms[1:] else norms[0]
 
     def _across_ranks(self, norms: Tensor) -> Tensor:
         if self.counts is None:
@@ -147,3 +146,9 @@ class Gradients:
         for group in self.groups:
             for parameter in group.parameters:
                 parameter.grad = None
+
+
+def _length(tensors: list[Tensor]) -> Tensor:
+    """On a CPU, the norm of a long vector takes four times as long as its dot product."""
+    flat = _flatten_dense_tensors(tensors)
+    return flat.dot(flat).sqrt_() if flat.numel() > 2**15 else torch.linalg.vector_norm(flat)

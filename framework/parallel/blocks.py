@@ -12,8 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from framework.core.catalog import find_modules
 from framework.core.errors import require, require_choice
+from framework.distributed.world import World
 from framework.parallel.options import DDP
 
+_FEW_BLOCKS = 6
 COMPILE_MODES = (False, True, "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
@@ -64,8 +66,11 @@ def _scratch_statistics(norms: list[nn.Module]) -> Iterator[None]:
             setattr(norm, name, buffer)
 
 
-def compile_blocks(model: nn.Module, blocks: dict[str, nn.Module], mode: bool | str, degrees: dict[str, int]) -> None:
-    """Blocks that are alike compile once. A model of single layers, or under CUDA graphs, compiles whole."""
+def compile_blocks(
+    model: nn.Module, blocks: dict[str, nn.Module], mode: bool | str, parallel: DDP, world: World
+) -> None:
+    """Blocks that are alike compile once. A model of few blocks or single layers, or under CUDA graphs, goes whole."""
+    degrees = parallel.degrees(world.size)
     require_choice("compile", mode, COMPILE_MODES)
     # Tracing a tensor-parallel backward pass with symbolic shapes recurses without end.
     options: Any = {"mode": None if mode is True else mode, "dynamic": False if degrees["tensor"] > 1 else None}
@@ -75,5 +80,8 @@ def compile_blocks(model: nn.Module, blocks: dict[str, nn.Module], mode: bool | 
             block.forward = torch.compile(block.forward, **options)
         return
     composite = any(next(block.children(), None) is not None for block in blocks.values())
-    for module in blocks.values() if composite and mode in (True, "max-autotune-no-cudagraphs") else [model]:
+    many = len(blocks) > _FEW_BLOCKS or parallel.blocks or parallel.activation_checkpointing
+    if mode is True and world.device.type == "cpu" and not many:
+        options["options"] = {"cpp_wrapper": True}  # calling small kernels from Python costs what fusing them gains
+    for module in blocks.values() if composite and many and mode in (True, "max-autotune-no-cudagraphs") else [model]:
         module.compile(**options)

@@ -9,6 +9,7 @@ from torch import nn
 
 from framework.core.errors import require
 from framework.distributed.world import World
+from framework.parallel.allocator import tune_allocator
 from framework.parallel.blocks import checkpoint_activations, compile_blocks, find_blocks
 from framework.parallel.layout import Layout
 from framework.parallel.options import DDP
@@ -44,6 +45,8 @@ def place(
         model = build().to(world.device)
     cast(model)
     blocks = find_blocks(model, options)
+    if world.device.type == "cpu":
+        tune_allocator(model, sharded=degrees["shard"] > 1)
 
     layout: Any
     if degrees["pipeline"] > 1:
@@ -62,7 +65,7 @@ def place(
     if options.activation_checkpointing:
         checkpoint_activations(model, blocks)
     if compile:
-        compile_blocks(model, blocks, compile, degrees)
+        compile_blocks(model, blocks, compile, options, world)
     if divided:
         layout.distribute(deferred, blocks)
     return layout

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from framework.core.errors import RunError
 from framework.core.loss import Task
 from framework.core.trees import flatten, is_sharded, local, scatter
-from framework.distributed.world import World
+from framework.distributed.world import World, polite_threads
 from framework.parallel.deferred import Deferred, tensor_names
 from framework.parallel.layout import Holder, Layout, Work
 from framework.parallel.options import AXES, DDP
@@ -32,7 +32,8 @@ class Sharded(Layout):
     def __init__(self, model: nn.Module, world: World, options: DDP, gradient_dtype: torch.dtype | None):
         super().__init__(model, world)
         self.options, self.degrees, self.gradient_dtype = options, options.degrees(world.size), gradient_dtype
-        self.mesh = init_device_mesh(world.device.type, tuple(self.degrees.values()), mesh_dim_names=AXES)
+        with polite_threads():
+            self.mesh = init_device_mesh(world.device.type, tuple(self.degrees.values()), mesh_dim_names=AXES)
         for axis in AXES:  # a mesh's groups would wait for torch's default of half an hour
             _set_timeout(world.timeout, self.mesh.get_group(axis))
         self.place = {axis: self.mesh.get_local_rank(axis) for axis in AXES}

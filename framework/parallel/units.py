@@ -1,7 +1,5 @@
 """FSDP's units: the modules whose parameters are gathered together, and what FSDP needs to be safe on them."""
 
-import ctypes
-import platform
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -22,7 +20,6 @@ _ADVICE = (
     "All ranks must use the same blocks in the same order. Name only such blocks in parallel.blocks, or none: "
     "parallel.blocks=[]."
 )
-_M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
 def unshardable(model: nn.Module) -> set[nn.Parameter]:
@@ -60,8 +57,6 @@ class Units:
             self._shard(module, whole, reshard_after_forward=True)
             module.register_forward_pre_hook(partial(self._announce, len(self._names)), prepend=True)
             self._names.append(name)
-        if modules and self.mesh.device_type == "cpu":
-            _return_freed_memory()
 
     def add_root(self, module: nn.Module, whole: set[nn.Parameter]) -> None:
         """Shard what is left. It stays gathered from the forward pass to the backward pass."""
@@ -137,12 +132,6 @@ class Units:
     def reshard(self) -> None:
         for module in self._modules:
             module.reshard()
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what FSDP frees, in holes between the shards, until a rank is as large as the whole model."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
 
 
 def _group(module: Any) -> Any:

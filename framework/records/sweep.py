@@ -54,6 +54,11 @@ class SweepFile:
         return cls(jobs, **{key: content[key] for key in _FORM if key != "jobs"})
 
 
+def ranked_best(result: Result, settings: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The best evaluation, if that is what the run is ranked by."""
+    return result.best if settings.get("checkpoint.use", "best") == "best" else None
+
+
 def score(result: Result, settings: Mapping[str, Any]) -> tuple[Objective, float | None]:
     """What a finished run is ranked by, and its value: at the best checkpoint, unless `checkpoint.use` is last.
 
@@ -62,6 +67,6 @@ def score(result: Result, settings: Mapping[str, Any]) -> tuple[Objective, float
     objective = Objective(settings.get("objective.metric", "val/loss"), settings.get("objective.direction"))
     if objective == Objective() and "val/loss" not in result.metrics:
         objective = Objective("train/loss")
-    use_best = result.best and settings.get("checkpoint.use", "best") == "best"
-    value = result.best["value"] if result.best and use_best else result.metrics.get(objective.metric)
+    best = ranked_best(result, settings)
+    value = best["value"] if best else result.metrics.get(objective.metric)
     return objective, value if value is not None and math.isfinite(value) else None

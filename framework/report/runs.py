@@ -12,7 +12,7 @@ from framework.core.errors import RunError, describe
 from framework.core.objective import Objective
 from framework.records.directory import is_live
 from framework.records.result import Result
-from framework.records.sweep import Entry, score
+from framework.records.sweep import Entry, ranked_best, score
 from framework.report.history import History, is_finite
 
 _SIGNS = ("environment.json", "metrics.jsonl", "result.json", "run.log")
@@ -95,7 +95,7 @@ def _read_outcome(run: Run) -> None:
     if result.best and not settings:
         settings = {"objective.metric": result.best["metric"], "objective.direction": result.best["direction"]}
     run.objective, run.value = score(result, settings)
-    run.checkpoint = "best" if result.best and settings.get("checkpoint.use", "best") == "best" else "last"
+    run.checkpoint = "best" if ranked_best(result, settings) else "last"
     if settings.get("mode") == "evaluate":
         run.checkpoint = "source"
     if run.finished and run.value is None:

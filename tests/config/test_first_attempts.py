@@ -176,3 +176,6 @@ def test_other_text_keeps_the_numbers_of_the_characters_that_were_trained_on():
     assert instantiate(job("data.val.path=b.txt")).data().val[0]["tokens"].tolist() == [3, 2, 1]
     cli("experiment=first", "duration=1", "tracker=none", "hydra.run.dir=run")
     assert "lacks: 'wxyz'" in cli("mode=evaluate", "source=run", "data.path=c.txt", status=2)
+    assert "exactly these: 'abcd'" in cli("experiment=first", "source=run", "data.path=c.txt", status=2)
+    Path("a.txt").write_text("abce" * 30)
+    assert "exactly these: 'abcd'" in cli("resume=run", "duration=2", status=2)

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from framework import Schedule, Supervised, accuracy
 from framework.callbacks import EMA, Statistics
 from framework.data import AutoAccumulation, FixedAccumulation
+from framework.distributed.world import World
 from framework.optim import BF16, FP16, FP32, AutoPrecision
 from framework.parallel import DDP
 from tests.jobs import (
@@ -85,7 +86,7 @@ def test_gradients_are_reduced_once_in_an_update(bucket_mb):
 
         settings = {"accumulation": FixedAccumulation(microbatches), "parallel": DDP(bucket_mb=bucket_mb)}
         settings |= {"task": task, "log_every": None, "evaluate_every": None}
-        with patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as direct:
+        with patch.object(World, "sum", autospec=True, side_effect=World.sum) as direct:
             tagging(sequences(16), 16, 4, f"run-{microbatches}", **settings).run()
         return [after - before for before, after in pairwise(counts)][microbatches : 2 * microbatches]
 

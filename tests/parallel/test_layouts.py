@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from framework import NextToken, Pad, Stage
+from framework import NextToken, Pad, Stage, Supervised, accuracy
 from framework.data import FixedAccumulation
 from framework.experiments.shakespeare.gpt import GPT
 from framework.optim import BF16, FP16, FP32, Muon
 from framework.parallel import FSDP
-from tests.jobs import VOCABULARY, assert_weights, plain_loop, rows, sequences, weights
+from tests.jobs import VOCABULARY, assert_weights, classifying, plain_loop, points, rows, sequences, weights
 from tests.parallel.layouts import EXAMPLES, LAYOUTS, Stack, job, on_layouts
 
 GPT_PLAN = {"blocks.*.qkv": "colwise", "blocks.*.out": "rowwise", "blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
@@ -49,6 +49,17 @@ def test_training_evaluation_and_prediction_match_the_plain_loop(ranks):
             assert scores[f"val/{key}/loss"] == pytest.approx(plain_loss(model, examples), abs=1e-9), name
         outputs = load_file(f"{name}-out/predictions/predictions.safetensors")["outputs"]
         torch.testing.assert_close(outputs, model(Pad()(unseen)["tokens"]), rtol=0, atol=1e-9)
+
+
+def test_torchmetrics_objects_never_count_what_an_idle_rank_evaluates():
+    from torchmetrics.classification import MulticlassAccuracy
+
+    metrics = {"library": MulticlassAccuracy(3, average="micro"), "own": accuracy}
+    settings = {"task": Supervised(F.cross_entropy, metrics), "data": {"val": points(10, 5)}, "log_every": 1}
+    on_layouts(3, lambda name, parallel: classifying(parallel=parallel, duration=4, **settings).run(), {"": FSDP()})
+    for name in ("train", "val"):
+        found = rows(having=f"{name}/own")
+        assert [row[f"{name}/library"] for row in found] == pytest.approx([row[f"{name}/own"] for row in found])
 
 
 def test_the_shipped_gpt_matches_with_adamw_and_muon():
