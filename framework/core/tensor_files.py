@@ -3,8 +3,9 @@
 import json
 import math
 import os
+import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from framework.core.errors import RunError
 from framework.core.files import writing
 
+_CHUNK, _MOST_CACHED = 2**22, 2**26
 DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -51,15 +53,24 @@ def write_tensors(path: Path, tensors: Mapping[str, Any]) -> dict[str, int]:
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     head = len(text).to_bytes(8, "little") + text
+    crc, cached = zlib.crc32(head), 0
     with writing(path), path.open("wb") as file:
         file.write(head)
-        crc = zlib.crc32(head)
-        for name in names:
-            if size_in_bytes(tensors[name]):
-                values = tensors[name][()].contiguous()
-                memory = values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy()
-                file.write(memory)
-                crc = zlib.crc32(memory, crc)
+        for chunk in (chunk for name in names for chunk in _chunks(tensors[name])):
+            file.write(chunk)
+            crc, cached = zlib.crc32(chunk, crc), cached + len(chunk)
+            if cached >= _MOST_CACHED and sys.platform == "linux":
+                # Using the same few pages of the kernel's cache again takes a fifth of the CPU time of fresh ones.
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                cached = 0
         file.flush()
         os.fsync(file.fileno())
     return {"bytes": len(head) + end, "crc32": crc}
+
+
+def _chunks(tensor: Any) -> Iterator[Any]:
+    if size := size_in_bytes(tensor):
+        values = tensor[()].contiguous()
+        memory = values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy()
+        yield from (memory[start : start + _CHUNK] for start in range(0, size, _CHUNK))

@@ -8,6 +8,16 @@ from dataclasses import dataclass
 from framework.core.errors import require_count
 
 
+class _Frozen:
+    for_good = False
+
+
+def freeze_for_good() -> None:
+    """No later collection will search the objects that exist now, nor copy the pages that children share."""
+    gc.freeze()
+    _Frozen.for_good = True
+
+
 @dataclass
 class AutoGC:
     """Leave collection to Python."""
@@ -33,7 +43,7 @@ class ManualGC:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        was_frozen = gc.get_freeze_count() > 0
+        was_frozen = _Frozen.for_good or gc.get_freeze_count() > 0  # counting them takes a while
         gc.freeze()  # a full pass then skips the million objects that importing torch made
         try:
             with collector(enabled=False):

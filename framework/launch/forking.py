@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from framework.distributed.garbage import freeze_for_good
 from framework.distributed.signals import end_with, interruption
 
 
@@ -23,7 +24,7 @@ def without_collection() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()  # and no collection will touch, and so copy, the pages that children share
+        freeze_for_good()
         gc.enable()
 
 
