@@ -6,7 +6,8 @@ saving, and nothing that happens between steps can disturb training.
 
 import hashlib
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +71,22 @@ def reseed_for_model(seed: int, device: torch.device) -> None:
     reseed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def repeatable_kernels(device: torch.device) -> Iterator[None]:
+    """On a CPU, threads would add up the gradient of an indexing or a compiled embedding in any order."""
+    if device.type != "cpu" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    filling = torch._C._get_deterministic_fill_uninitialized_memory()
+    torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public function imports the compiler
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+        torch._C._set_deterministic_fill_uninitialized_memory(filling)
 
 
 def seed_as_scripts_do(seed: int) -> None:

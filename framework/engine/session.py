@@ -12,6 +12,7 @@ import torch
 from framework.core.errors import ConfigError, RunError, describe
 from framework.core.files import write_text
 from framework.core.secrets import scrub
+from framework.core.seeds import repeatable_kernels
 from framework.distributed.signals import interruption
 from framework.distributed.world import World, joined
 from framework.engine.run import Run
@@ -98,6 +99,7 @@ def session(settings: Settings) -> Iterator[Session]:
     with (
         interruption.listening(),
         joined(str(settings.device), settings.parallel.seconds) as world,
+        repeatable_kernels(world.device),
         ExitStack() as stack,
     ):
         directory = world.lead(lambda: _claim(settings, stack))

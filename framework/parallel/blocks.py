@@ -84,4 +84,11 @@ def compile_blocks(
     if mode is True and world.device.type == "cpu" and not many:
         options["options"] = {"cpp_wrapper": True}  # calling small kernels from Python costs what fusing them gains
     for module in blocks.values() if composite and many and mode in (True, "max-autotune-no-cudagraphs") else [model]:
-        module.compile(**options)
+        if type(module).forward.__module__.startswith("torch.nn."):  # compile() would skip nn.Sequential in silence
+            module._compiled_call_impl = torch.compile(partial(_call, module), **options)
+        else:
+            module.compile(**options)
+
+
+def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)

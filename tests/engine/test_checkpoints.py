@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import random
@@ -6,6 +7,7 @@ import shutil
 import signal
 import threading
 import time
+import zlib
 from collections import Counter, deque
 from functools import partial
 from pathlib import Path
@@ -20,6 +22,8 @@ from framework.checkpoint import manifest, store
 from framework.checkpoint.codec import decode, encode
 from framework.checkpoint.reader import Checkpoint
 from framework.core.errors import DamagedFileError
+from framework.core.trees import local
+from framework.parallel import DDP, FSDP
 from tests.engine.test_evaluation import scripted
 from tests.jobs import InterruptAt, assert_weights, classifying, network, points, result, saved_steps, weights
 from tests.processes import FORK, on_ranks
@@ -94,8 +98,8 @@ def test_with_none_intact_nothing_is_deleted():
     assert before == contents("run/checkpoints") | {"rows": Path("run/metrics.jsonl").read_bytes()}
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_a_save_that_fails_on_one_rank_fails_the_run_and_prunes_nothing(ranks):
+@pytest.mark.parametrize(("ranks", "parallel"), [(1, DDP()), (3, DDP()), (2, FSDP())], ids=["alone", "ddp", "fsdp"])
+def test_a_save_that_fails_on_one_rank_fails_the_run_and_prunes_nothing(ranks, parallel):
     class FillDisk:
         def on_step_done(self, event):
             if event.step == 5 and event.rank == ranks - 1:
@@ -107,7 +111,7 @@ def test_a_save_that_fails_on_one_rank_fails_the_run_and_prunes_nothing(ranks):
 
     def train():
         try:
-            periodic(checkpoint_keep=1, duration=10**6, log_every=None, callbacks=[FillDisk()]).run()
+            periodic(checkpoint_keep=1, duration=10**6, log_every=None, callbacks=[FillDisk()], parallel=parallel).run()
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
 
@@ -154,7 +158,8 @@ def test_compiled_and_distributed_runs_keep_the_models_own_names():
     network().load_state_dict(weights())
 
 
-def test_a_slow_disk_gets_one_save_at_a_time_each_with_its_own_weights(monkeypatch):
+@pytest.mark.parametrize("ranks", [1, 2], ids=["alone", "fsdp"])
+def test_a_slow_disk_gets_one_save_at_a_time_each_with_its_own_weights(monkeypatch, ranks):
     write, busy, seen = store.write_tensors, threading.Lock(), {}
 
     def slow(path, tensors):
@@ -166,19 +171,19 @@ def test_a_slow_disk_gets_one_save_at_a_time_each_with_its_own_weights(monkeypat
 
     class Remember:
         def on_step_done(self, event):
-            seen[event.step] = event.model[0].weight.detach().clone()
+            seen[event.step] = local(event.model[0].weight).detach().clone()
 
     monkeypatch.setattr(store, "write_tensors", slow)
-    periodic(checkpoint_every=1, checkpoint_keep=None, callbacks=[Remember()]).run()
+    job = periodic(checkpoint_every=1, checkpoint_keep=None, callbacks=[Remember()], parallel=FSDP())
+    by_rank = on_ranks(ranks, lambda: job.run() and seen)
     assert saved_steps() == list(range(1, 13))
-    for step, expected in seen.items():
-        assert load_file(f"run/checkpoints/step-{step:06d}/rank-0.safetensors")["model/0.weight"].equal(expected)
+    for rank, step in itertools.product(range(ranks), saved_steps()):
+        stored = load_file(f"run/checkpoints/step-{step:06d}/rank-{rank}.safetensors")
+        assert stored["model/0.weight"].equal(by_rank[rank][step])
 
 
 def resign(directory, **changes):
     """What a stranger could do: change a checkpoint, and give it fitting checksums."""
-    import zlib
-
     content = json.loads((directory / "manifest.json").read_text())
     del content["crc32"]
     for name in content["files"]:
@@ -281,3 +286,10 @@ def test_state_of_many_kinds_survives_the_codec():
     assert (array.tolist(), repr(scalar), tensor.tolist()) == ([[0, 1, 2], [3, 4, 5]], repr(arrays[1]), [0, 1, 2])
     with pytest.raises(RunError, match="state/lock is a lock"):
         encode({"lock": threading.Lock()}, "state", {})
+
+
+def test_a_file_larger_than_the_writers_cache_is_whole():
+    tensors = {"large": torch.arange(17_000_001, dtype=torch.int32), "after": torch.ones(3, dtype=torch.int8)}
+    facts = store.write_tensors(Path("file"), tensors)
+    torch.testing.assert_close(load_file("file"), tensors)
+    assert facts == {"bytes": Path("file").stat().st_size, "crc32": zlib.crc32(Path("file").read_bytes())}

@@ -15,7 +15,7 @@ from framework import Schedule, Supervised, accuracy
 from framework.callbacks import EMA, Statistics
 from framework.data import AutoAccumulation, FixedAccumulation
 from framework.distributed.world import World
-from framework.optim import BF16, FP16, FP32, AutoPrecision
+from framework.optim import BF16, FP16, FP32, FP64, AutoPrecision
 from framework.parallel import DDP
 from tests.jobs import (
     Augmented,
@@ -50,7 +50,7 @@ class Reads(TorchFunctionMode):
 
 
 @on_each_device
-@pytest.mark.parametrize("precision", [FP32(), BF16(), FP16()], ids=["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", [FP64(), FP32(), BF16(), FP16()], ids=["fp64", "fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9)], ids=["adamw", "sgd"])
 def test_between_log_steps_nothing_is_read_from_the_device(device, precision, optimizer):
     def train():
@@ -136,12 +136,14 @@ def test_running_out_of_gpu_memory_halves_the_microbatch():
     assert_weights("run", plain_loop(Tagger, examples, 8, 4)[0], 1e-10)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["true", "reduce-overhead"])
-def test_compiled_steps_match_eager_ones(mode):
+@pytest.mark.parametrize(
+    ("device", "mode"),
+    [("cpu", "true"), *(pytest.param("cuda", mode, marks=pytest.mark.gpu) for mode in ("true", "reduce-overhead"))],
+)
+def test_compiled_steps_match_eager_ones(device, mode):
     for directory, setting in {"eager": "false", "run": mode}.items():
         options = ("model.dropout=0", "precision=fp32", "optimizer=sgd", "accumulation.steps=2", "duration=10")
-        cli(*options, "device=cuda", f"compile={setting}", f"hydra.run.dir={directory}")
+        cli(*options, "data.val=null", f"device={device}", f"compile={setting}", f"hydra.run.dir={directory}")
     assert_weights("run", "eager", 1e-4)
 
 

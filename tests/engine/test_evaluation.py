@@ -11,6 +11,7 @@ from torch import nn
 from framework import ConfigError, Loss, Max, Mean, Min, Objective, Sum, Supervised, accuracy
 from framework.data import FixedAccumulation
 from framework.optim import FP64
+from framework.parallel import DDP, FSDP
 from tests.jobs import (
     Augmented,
     assert_weights,
@@ -92,7 +93,8 @@ def test_watching_a_run_does_not_change_it(ranks):
     assert_weights("often", "rarely")
 
 
-def test_metrics_that_few_ranks_report_and_huge_counts():
+@pytest.mark.parametrize("parallel", [DDP(), FSDP()], ids=["ddp", "fsdp"])
+def test_metrics_that_few_ranks_report_and_huge_counts(parallel):
     def task(model, batch):
         inputs, targets = batch
         metrics = {"huge": Sum(torch.tensor(2**24 + 1) * len(targets)), "n" * 3000: Sum(len(targets))}
@@ -100,7 +102,7 @@ def test_metrics_that_few_ranks_report_and_huge_counts():
             metrics["rare"] = Mean(inputs[:, 0][inputs[:, 0] > 1].sum(), (inputs[:, 0] > 1).sum())
         return Loss(model(inputs).sum(), len(targets), metrics)
 
-    job = partial(classifying, task=task, duration="1epoch", data={"batch_size": 3})
+    job = partial(classifying, task=task, duration="1epoch", data={"batch_size": 3}, parallel=parallel)
     on_ranks(3, lambda: run_in_pieces(job, 4))
     first = points(30).tensors[0][:, 0]
     (row,) = rows(having="train/loss")

@@ -136,3 +136,16 @@ def test_a_run_keeps_its_thread_count():
 
     seen = []
     assert on_ranks(1, train) == [([2, 2], 1)]
+
+
+def test_threads_add_up_the_gradient_of_an_indexing_in_one_order():
+    def task(model, batch):
+        return (model.weight[torch.randint(4, (20_000,))] * torch.randn(20_000, 8)).mean()
+
+    def train():
+        for directory in ("straight", "run"):
+            classifying(directory, model=partial(torch.nn.Linear, 8, 4), task=task, threads=2, duration=4).run()
+        return torch.are_deterministic_algorithms_enabled()
+
+    assert on_ranks(1, train) == [False]
+    assert_weights("run", "straight")

@@ -11,13 +11,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
 from framework import Data, Loss, RunError, Runner, Schedule, Supervised
 from framework.data import AutoAccumulation, FixedAccumulation, MicroBatchAccumulation
 from framework.optim import BF16, FP16, FP32, FP64, ClipNorm, ClipPerGroup, ClipValue
-from framework.parallel import DDP
+from framework.parallel import DDP, FSDP
 from tests.jobs import (
     Tagger,
     assert_weights,
@@ -37,6 +36,8 @@ from tests.processes import on_ranks
 
 # One message for everything, and torch's DDP with a bucket for nearly every parameter.
 BOTH_REDUCTIONS = pytest.mark.parametrize("parallel", [DDP(), DDP(bucket_mb=1e-4)], ids=["packet", "buckets"])
+
+ALONE_AND_SHARDED = pytest.mark.parametrize("ranks", [1, 2], ids=["alone", "fsdp"])
 
 
 @BOTH_REDUCTIONS
@@ -239,11 +240,15 @@ def test_frozen_tied_and_unused_parameters_act_as_in_torch(ranks, parallel):
     assert_weights("run", model, 1e-10)
 
 
-def test_a_backbone_in_eval_mode_stays_there():
-    model = network(batch_norm=True)
-    model[1].eval().requires_grad_(False)
-    classifying(model=model, evaluate_every=2).run()
-    assert [layer.training for layer in model] == [True, False, True, True, True]
+@ALONE_AND_SHARDED
+def test_a_backbone_in_eval_mode_stays_there(ranks):
+    def train():
+        model = network(batch_norm=True)
+        model[1].eval().requires_grad_(False)
+        classifying(model=model, evaluate_every=2, parallel=FSDP()).run()
+        return [layer.training for layer in model]
+
+    assert on_ranks(ranks, train) == [[True, False, True, True, True]] * ranks
     assert weights()["1.num_batches_tracked"] == 0
 
 
@@ -256,7 +261,8 @@ class Extra:
     note: str | None
 
 
-def test_tensors_in_any_container_are_cast_and_the_rest_passes_through():
+@ALONE_AND_SHARDED
+def test_tensors_in_any_container_are_cast_and_the_rest_passes_through(ranks):
     from transformers import BatchEncoding
 
     def example(index):
@@ -276,8 +282,9 @@ def test_tensors_in_any_container_are_cast_and_the_rest_passes_through():
         assert batch["encoded"]["ids"].dtype == batch["count"].dtype == torch.int64
         return model(batch["pair"].inputs).mean()
 
-    data = {"train": [example(0), example(1)], "val": None, "shuffle": False}
-    assert classifying(task=task, data=data, precision=FP64(), duration=1).run().updates == 1
+    data = {"train": [example(0), example(1)] * ranks, "val": None, "shuffle": False}
+    job = classifying(task=task, data=data, precision=FP64(), duration=1, parallel=FSDP())
+    assert on_ranks(ranks, job.run)[0].updates == 1
 
 
 def sparse_tagger():
@@ -317,9 +324,10 @@ def test_sparse_gradients_and_unfused_optimizers(ranks):
         (lambda model, batch: (model(batch[0]).sum(), 8), "returned a tuple"),
     ],
 )
-def test_a_malformed_loss_is_shown_the_right_form(task, message):
+@ALONE_AND_SHARDED
+def test_a_malformed_loss_is_shown_the_right_form(task, message, ranks):
     with pytest.raises(RunError, match=f"{message}.*Return Loss"):
-        classifying(task=task).run()
+        on_ranks(ranks, classifying(task=task, data={"batch_size": 8 * ranks}, parallel=FSDP()).run)
 
 
 @pytest.mark.parametrize(
@@ -332,7 +340,8 @@ def test_a_malformed_loss_is_shown_the_right_form(task, message):
         nn.MultiMarginLoss(),
     ],
 )
-def test_supervised_derives_the_true_weight(criterion):
+@ALONE_AND_SHARDED
+def test_supervised_derives_the_true_weight(criterion, ranks):
     inputs, targets = points(11).tensors
     torch.manual_seed(0)
     model = network(0).double()
@@ -340,9 +349,8 @@ def test_supervised_derives_the_true_weight(criterion):
     torch.optim.SGD(model.parameters(), lr=1.0).step()
     options = {"optimizer": partial(torch.optim.SGD, lr=1.0), "precision": FP64(), "clipping": None, "duration": 1}
     data = Data(TensorDataset(inputs, targets), batch_size=11)
-    Runner(
-        partial(network, 0), Supervised(criterion), data, accumulation=FixedAccumulation(4), directory="run", **options
-    ).run()
+    options |= {"accumulation": FixedAccumulation(4), "parallel": FSDP(), "device": "cpu", "directory": "run"}
+    on_ranks(ranks, Runner(partial(network, 0), Supervised(criterion), data, **options).run)
     assert_weights("run", model, 1e-12)
 
 
@@ -375,51 +383,3 @@ def test_gradients_can_be_wider_than_their_weights(ranks):
     on_ranks(ranks, classifying(callbacks=[Watch()], log_every=10, **options).run)
     losses = [row["train/loss"] for row in rows(having="train/loss")]
     assert losses[-1] < 0.9 * losses[0]
-
-
-class HostReads(TorchFunctionMode):
-    def __init__(self):
-        super().__init__()
-        self.count = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += getattr(func, "__name__", "") in (
-            "item",
-            "tolist",
-            "numpy",
-            "cpu",
-            "__bool__",
-            "__float__",
-            "__int__",
-            "__index__",
-        )
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("precision", [FP32(), FP16(), FP64()], ids=["fp32", "fp16", "fp64"])
-def test_nothing_is_read_back_between_log_steps(precision):
-    reads, counts, supervised = HostReads(), [], Supervised(nn.CrossEntropyLoss())
-
-    def task(model, batch):
-        counts.append(reads.count)
-        return supervised(model, batch)
-
-    options = {
-        "scheduler": Schedule(0.1).then(10, to=1).then("rest", to=0),
-        "precision": precision,
-        "data": {"val": None},
-    }
-    with reads:
-        classifying(model=partial(network, 0.1, True), task=task, duration=120, evaluate_every=None, **options).run()
-    assert counts[4] == counts[49] < counts[50] == counts[99] < counts[100]
-
-
-@BOTH_REDUCTIONS
-def test_gradients_are_reduced_once_per_update(parallel):
-    def count(steps):
-        with torch.profiler.profile() as profiler:
-            tagging(sequences(32), 16, 5, f"run{steps}", accumulation=FixedAccumulation(steps), parallel=parallel).run()
-        return sum(each.count for each in profiler.key_averages() if each.key.startswith("c10d::all"))
-
-    (once, fourfold), _ = on_ranks(2, lambda: (count(1), count(4)))
-    assert 5 <= once == fourfold

@@ -12,7 +12,7 @@ from torch import nn
 from framework import ConfigError
 from framework.data import AutoAccumulation
 from framework.parallel import DDP, FSDP, HSDP, Pipeline, TensorParallel
-from tests.jobs import assert_weights, classifying, plain_loop, tag
+from tests.jobs import VOCABULARY, assert_weights, classifying, plain_loop, tag
 from tests.parallel.layouts import EXAMPLES, PLAN, Stack, job, on_layouts
 from tests.processes import on_ranks
 
@@ -143,3 +143,19 @@ def test_compiled_blocks_share_their_graphs(monkeypatch):
     for name, count in on_layouts(2, train, layouts)[0].items():
         assert 0 < count <= 2, name
         assert_weights(name, plain_loop(Stack, EXAMPLES, 13, 1, max_norm=0.3)[0], 1e-9)
+
+
+def test_a_model_of_torchs_own_layers_is_compiled(monkeypatch):
+    operations = set()
+
+    def backend(graph, inputs, **_):
+        operations.update(getattr(node.target, "__name__", "") for node in graph.graph.nodes)
+        return graph
+
+    def model():
+        return nn.Sequential(nn.Embedding(VOCABULARY, 7), nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, VOCABULARY))
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    (found,) = on_ranks(1, lambda: job("run", DDP(), model, steps=1, compile=True).run() and operations)
+    assert {"embedding", "linear", "tanh"} <= found
+    assert_weights("run", plain_loop(model, EXAMPLES, 13, 1, max_norm=0.3)[0], 1e-9)
