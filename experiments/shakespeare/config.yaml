@@ -18,6 +18,7 @@ data:
   batch_size: 12
   eval_batch_size: 32
 optimizer:
+  _target_: framework.optim.Muon  # so that another optimizer on the command line gets none of these
   lr: 1e-2
   weight_decay: 0.0
   momentum: 0.8

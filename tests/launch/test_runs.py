@@ -147,6 +147,9 @@ def test_shakespeare_trains_on_a_text_and_checks_a_download(monkeypatch):
         "hydra.run.dir=run",
     )
     assert result()["metrics"]["val/loss"] < 1
+    assert "2 valid jobs" in cli(
+        "-m", "experiment=shakespeare", f"data.path={text}", "optimizer=adamw,sgd", "dry_run=true"
+    )
     monkeypatch.setenv("XDG_CACHE_HOME", "cache")
     url, digest = text.absolute().as_uri(), hashlib.sha256(text.read_bytes()).hexdigest()
     with pytest.raises(ConfigError, match="SHA-256"):
