@@ -32,9 +32,13 @@ def play(layout, levels, faults):
     ids=["workers", "ranks", "a sweep"],
 )
 def test_random_faults_leave_no_trace(layout, levels, faults):
-    report = play(layout, levels, faults)
-    assert report.problem is None, "\n".join([*report.story, report.problem])
-    assert len(report.hits) >= 2
+    hits = []
+    for _ in range(4):  # a fault misses when the continued run ends before its moment comes
+        report = play(layout, levels, faults)
+        assert report.problem is None, "\n".join([*report.story, report.problem])
+        if len(hits := hits + report.hits) >= 2:
+            return
+    pytest.fail(f"Only these faults landed: {hits}")
 
 
 def test_it_notices_state_that_is_not_restored(monkeypatch):
