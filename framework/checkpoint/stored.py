@@ -34,8 +34,9 @@ class Shelf:
     def describe(self, path: Path) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         file = self.file(path)
         entries = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-        for key in (key for key, each in entries.items() if each.get_dtype() not in _DTYPES):
-            raise DamagedFileError(f"{key} in {path} has the dtype {entries[key].get_dtype()}, which cannot be loaded.")
+        for key, each in entries.items():
+            if each.get_dtype() not in _DTYPES:
+                raise DamagedFileError(f"{key} in {path} has the dtype {each.get_dtype()}, which cannot be loaded.")
         return {key: (tuple(each.get_shape()), _DTYPES[each.get_dtype()]) for key, each in entries.items()}
 
     def read(self, path: Path, key: str) -> Tensor:

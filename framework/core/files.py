@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -47,12 +47,12 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)  # numpy's numbers stay numbers
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: Any, indent: int | None = None, default: Callable[[Any], Any] = _plain) -> str:
     """Strict JSON, which has no NaN or infinity: those become null."""
     try:
-        return json.dumps(value, indent=indent, default=_plain, allow_nan=False)
+        return json.dumps(value, indent=indent, default=default, allow_nan=False)
     except ValueError:
-        return to_json(json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None), indent)
+        return to_json(json.loads(json.dumps(value, default=default), parse_constant=lambda _: None), indent)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -57,6 +57,10 @@ GENERATORS = (
 )
 
 
+def random_state() -> list[Any]:
+    return [generator.get() for generator in GENERATORS]
+
+
 def derive(*parts: object) -> int:
     """A 63-bit seed that depends on every part."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

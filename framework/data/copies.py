@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from framework.core.seeds import GENERATORS, derive, reseed
+from framework.core.seeds import GENERATORS, derive, random_state, reseed
 from framework.data.collate import collate as default_collate
 from framework.data.division import Division, filler
 
@@ -46,7 +46,7 @@ class Reader:
             stream.load_state_dict(copy.deepcopy(state["stream"]))
             self.random, self.position = state["random"], state["position"]
         else:
-            self.random = [generator.get() for generator in GENERATORS]
+            self.random = random_state()
         self.examples: Iterator[Any] | None = None
         while state and self.position < state["position"] and self.take(min(1024, state["position"] - self.position)):
             pass
@@ -63,7 +63,7 @@ class Reader:
             except StopIteration:
                 self.examples = iter(())
                 break
-        self.random = [generator.get() for generator in GENERATORS]
+        self.random = random_state()
         self.position += len(taken)
         return taken
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from framework.core.seeds import GENERATORS, Generator, derive, reseed
+from framework.core.seeds import GENERATORS, Generator, derive, random_state, reseed
 from framework.data.collate import collate as default_collate
 
 _ODD, _BITS = 0x9E3779B97F4A7C15, 2**63 - 1
@@ -50,8 +50,8 @@ class Fetcher:
 
     def _seeded(self, base: int, indices: list[int], generators: list[Generator]) -> list[Any]:
         examples, seeders, dataset = [], [generator.seed for generator in generators], self.dataset
-        for index in indices:  # the inner loop of most runs, so it calls as little as it can
-            seed = (base + index * _ODD) & _BITS
+        # The inner loop of most runs, so it calls as little as it can.
+        for index, seed in zip(indices, _example_seeds(base, indices)):
             for seeder in seeders:
                 seeder(seed)
             examples.append(self._many([index])[0] if self._many else dataset[index])
@@ -59,13 +59,17 @@ class Fetcher:
 
     def _watched(self, base: int, indices: list[int]) -> list[Any]:
         examples, used = [], set(self.used or [])
-        for index in indices:
-            reseed((base + index * _ODD) & _BITS)
-            before = [generator.get() for generator in GENERATORS]
+        for index, seed in zip(indices, _example_seeds(base, indices)):
+            reseed(seed)
+            before = random_state()
             examples += self._read([index])
             used |= {generator for generator, state in zip(GENERATORS, before) if generator.get() != state}
         self.used = list(used)
         return examples
+
+
+def _example_seeds(base: int, indices: list[int]) -> list[int]:
+    return [(base + index * _ODD) & _BITS for index in indices]
 
 
 @cache

@@ -1,7 +1,6 @@
 """Writing each example's output once and in order: safetensors for tensors, JSON Lines for the rest."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -38,7 +37,7 @@ def columns(output: Any, size: int, name: str = "") -> dict[str, Any]:
 
 def _line(row: dict[str, Any]) -> str:
     try:
-        return to_json(json.loads(json.dumps(row, default=lambda value: value.tolist())))
+        return to_json(row, default=lambda value: value.tolist())
     except AttributeError as error:
         raise RunError(f"predict returned a {type(error.obj).__name__}, which JSON cannot hold.") from error
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from framework.core.errors import require
-from framework.core.trees import is_sharded, local
+from framework.core.trees import constant, is_sharded, local
 from framework.optim.fused import Fused, can_fuse
 from framework.optim.gradients import Gradients
 from framework.optim.groups import Group
@@ -29,7 +29,8 @@ class Optimizers:
         self._fusable = [all(n in self._fused for n in places) for places in self._places]
         self._recast = any(p.grad_dtype != p.dtype for group in groups for p in group.parameters)
         self.initial = [copy.deepcopy(_settings(group)) for group in groups]
-        self._flags = [torch.ones((), dtype=torch.float32, device=device) for _ in range(3)]
+        self._flags = torch.zeros(2, dtype=torch.float32, device=device).unbind()
+        self._one = constant(1, torch.float32, device)
         for optimizer in self.members:
             closure = inspect.signature(optimizer.step).parameters.get("closure")
             require(
@@ -42,9 +43,9 @@ class Optimizers:
 
     def step(self, gradients: Gradients, rates: Sequence[Any], ok: Tensor) -> None:
         """Update the parameters, unless `ok` is false."""
-        applied, skip, one = self._flags
+        applied, skip = self._flags
         applied.copy_(ok)
-        torch.sub(one, applied, out=skip)
+        torch.sub(self._one, applied, out=skip)
         if self._recast:
             self._cast_to_weights(gradients)
         for optimizer, places, fusable in zip(self.members, self._places, self._fusable):

@@ -7,18 +7,17 @@ so shapes may vary, and FSDP, tensor parallel and train or eval mode keep workin
 import copy
 import inspect
 import operator
-import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from framework.core.errors import ConfigError, RunError, nearest, require
+from framework.core.seeds import random_state
 from framework.core.tasks import call
 from framework.core.trees import map_tensors
 from framework.parallel.deferred import tensor_names
@@ -52,11 +51,6 @@ def _mark_gradients(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
         passed_on = not node.users or any(user.meta["grad"] for user in node.users)
         node.meta["grad"] &= passed_on and _operation(node) != "detach"
-
-
-def _random_state() -> tuple[Any, ...]:
-    legacy: Any = np.random.get_state()
-    return torch.get_rng_state().tolist(), random.getstate(), legacy[1].tolist(), legacy[2]
 
 
 class Cut:
@@ -146,7 +140,7 @@ class Stages:
             return self._cuts[training, absent]
         modes = {module: module.training for module in self.model.modules()}
         self.model.train(training)
-        chance = _random_state()
+        chance = random_state()
         try:
             with torch.enable_grad():
                 graph = _Tracer([*self.blocks, *self.points]).trace(self.model, dict.fromkeys(absent))
@@ -159,7 +153,7 @@ class Stages:
             for module, mode in modes.items():
                 module.training = mode
         require(
-            _random_state() == chance,
+            random_state() == chance,
             f"{type(self.model).__name__}.forward draws random numbers outside its blocks, which a pipeline would "
             "draw only once. Move that into a module.",
         )

@@ -31,7 +31,7 @@ class Tracker:
         pass
 
     def histograms(self, step: int, values: Mapping[str, Histogram]) -> None:
-        pass
+        """Comes just before the `write` of the same row."""
 
     def flush(self) -> None:
         """A checkpoint is about to vouch for all that was written."""
