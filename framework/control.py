@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from framework.core.errors import EXIT_STATUS, ConfigError, RunError, nearest, require
-from framework.records.directory import is_live
-from framework.records.mailbox import ACTIONS, Mailbox
-from framework.records.terminal import aligned, listing, number
+from framework.rundir.directory import RunDir
+from framework.rundir.mailbox import ACTIONS, Mailbox
+from framework.terminal.console import aligned, listing, number
 
 _LOOK_EVERY = 0.05  # seconds
 _NOTICE_AFTER = 5
@@ -67,7 +67,7 @@ def ask(directory: Path, changes: dict[str, Any], actions: list[str]) -> dict[st
     """Send a request, and wait for as long as the run lives."""
     require(directory.is_dir(), f"{directory} is not a directory.")
     require(not (directory / "sweep.json").exists(), f"{directory} is a sweep. Give the directory of one of its runs.")
-    if not is_live(directory):
+    if not RunDir(directory).is_live():
         raise RunError(f"No run is live in {directory}. To continue one with other settings, use resume=DIR.")
     mailbox = Mailbox(directory)
     name = mailbox.send(changes, actions)
@@ -84,7 +84,7 @@ def ask(directory: Path, changes: dict[str, Any], actions: list[str]) -> dict[st
 def _wait(mailbox: Mailbox, name: str, directory: Path) -> dict[str, Any] | None:
     notice = time.monotonic() + _NOTICE_AFTER
     while True:
-        live = is_live(directory)  # first, because a run may answer and end between the two looks
+        live = RunDir(directory).is_live()  # first, because a run may answer and end between the two looks
         if (reply := mailbox.take_reply(name)) or not live:
             return reply
         if time.monotonic() > notice:

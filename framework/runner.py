@@ -4,7 +4,7 @@ import logging
 from contextlib import ExitStack, closing
 
 from framework.checkpoint.reader import Checkpoint
-from framework.checkpoint.store import Checkpoints, newest_intact, open_checkpoint, path_of, recover
+from framework.checkpoint.store import CheckpointStore, newest_intact, open_checkpoint, path_of, recover
 from framework.core.errors import RunError, require
 from framework.core.events import CheckpointSaved, Evaluated, RunEnd, RunStart
 from framework.core.timeline import Interval
@@ -20,9 +20,10 @@ from framework.engine.state import capture, restore_learning
 from framework.engine.steering import Steering
 from framework.engine.update import Update
 from framework.engine.weights import choose, export_weights, load_evaluated
-from framework.records.display import Display
-from framework.records.result import Result
-from framework.records.terminal import console, summary
+from framework.rundir.directory import RunDir
+from framework.rundir.result import Result
+from framework.terminal.console import console, summary
+from framework.terminal.progress import ProgressDisplay
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +35,10 @@ class Runner(Settings):
         """Train, or continue what the directory holds. A failure raises."""
         with session(self) as start:
             folder, world = start.directory / "checkpoints", start.world
-            world.lead(lambda: recover(folder))
+            world.broadcast_from_rank0(lambda: recover(folder))
             rewind = self.record.rewind
             saved = newest_intact(folder, world) if rewind is None else open_checkpoint(path_of(folder, rewind), world)
-            earlier = world.lead(lambda: Result.read(start.directory))
+            earlier = world.broadcast_from_rank0(lambda: RunDir(start.directory).read_result())
             done = earlier if earlier and earlier.finished and rewind is None else None
             require(saved or not done, f"{start.directory} is finished, and has no checkpoint to go on from.")
             run = build(self, world, start.directory, saved)
@@ -45,7 +46,7 @@ class Runner(Settings):
                 changed, advice = ", ".join(self.record.material), "Raise duration, or use a new directory."
                 require(not changed, f"{start.directory} is finished, so {changed} can have no effect. {advice}")
                 load_evaluated(run, saved)
-                if world.leader:
+                if world.is_rank0:
                     console.print(f"{start.directory} is already finished, so nothing was trained. {advice}")
                     console.print(summary(done))
                 return done
@@ -84,8 +85,8 @@ def _is_over(run: Run) -> bool:
 class Loop:
     def __init__(self, run: Run, start: Session):
         self.run, self.start = run, start
-        self.checkpoints = Checkpoints(
-            run.directory / "checkpoints", run.world, run.layout.writes, run.settings.checkpoint_keep
+        self.checkpoints = CheckpointStore(
+            run.directory / "checkpoints", run.world, run.layout.owns, run.settings.checkpoint_keep
         )
         self.steering = Steering(run, self.checkpoints)
         self.outside = Outside(run, self.steering, self.checkpoints, start.began)
@@ -100,9 +101,9 @@ class Loop:
             stack.enter_context(closing(self.checkpoints))
             stack.callback(lambda: run.feed.close())
             self.start.begin(run)
-            run.world.lead(lambda: self.checkpoints.clear_after(run.progress.step))
+            run.world.broadcast_from_rank0(lambda: self.checkpoints.clear_after(run.progress.step))
             log.info("%s", plan(run))
-            self.display = stack.enter_context(closing(Display(run.timeline, run.world.leader)))
+            self.display = stack.enter_context(closing(ProgressDisplay(run.timeline, run.world.is_rank0)))
             run.logbook.show = self.display.trained
             stack.enter_context(closing(run.listeners))
             run.listeners.emit(RunStart)
@@ -279,7 +280,7 @@ class Loop:
             run.listeners.emit(RunEnd, status="interrupted")
             return "interrupted", self.outside.interrupted, None
         final = Checkpoint(path_of(self.checkpoints.directory, run.progress.step), run.world.device)
-        run.world.lead(lambda: export_weights(run, final))
+        run.world.broadcast_from_rank0(lambda: export_weights(run, final))
         tested = None
         if run.data.named("test"):
             chosen, tested = choose(run.directory, run.settings.checkpoint_use, run.world)

@@ -54,8 +54,8 @@ class Controller:
         if not event.step or not self._state:
             self._state = {"groups": [group.name for group in run.optimizers.groups], "loss": math.nan}
         self._observed = list(self.groups or self._state["groups"])
-        self._leads = run.world.leader
-        run.world.lead(self._start_policy)
+        self._leads = run.world.is_rank0
+        run.world.broadcast_from_rank0(self._start_policy)
 
     def _start_policy(self) -> None:
         if hasattr(self.policy, "start"):
@@ -68,7 +68,7 @@ class Controller:
 
     def on_step_done(self, event: StepDone) -> list[Set]:
         summaries = self._probe.after_update(event)
-        chosen = event.run.world.lead(lambda: self._decide(self._observe(event, summaries)))
+        chosen = event.run.world.broadcast_from_rank0(lambda: self._decide(self._observe(event, summaries)))
         self._state["loss"] = event.loss
         event.log({f"controller/{key}": value for key, value in chosen.items()})
         return [Set(key, value, "policy") for key, value in chosen.items() if event.run.live.values.get(key) != value]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from framework.core.errors import require, require_count
 from framework.core.events import RunStart, StepDone
-from framework.core.trees import local
+from framework.core.tensors import local
 
 
 class EMA:

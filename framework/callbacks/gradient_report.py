@@ -8,7 +8,7 @@ from framework.callbacks.probes import counted
 from framework.core.errors import require_count
 from framework.core.events import GradientsUnscaled, RunStart
 from framework.core.files import write_json
-from framework.core.trees import local
+from framework.core.tensors import local
 
 log = logging.getLogger(__name__)
 _KINDS = {"non_finite": "a non-finite gradient", "missing": "no gradient"}
@@ -28,7 +28,7 @@ class GradientReport:
     def on_run_start(self, event: RunStart) -> None:
         if not event.step:
             self.findings = {kind: {} for kind in _KINDS}
-        self._path = event.run.directory / "gradient_report.json" if event.run.world.leader else None
+        self._path = event.run.directory / "gradient_report.json" if event.run.world.is_rank0 else None
 
     def on_gradients_unscaled(self, event: GradientsUnscaled) -> None:
         suspect, mine = not math.isfinite(event.grad_norm), set()
@@ -37,7 +37,7 @@ class GradientReport:
                 mine.add(("missing", entry.name))
             elif suspect and not local(gradient).to_dense().isfinite().all():
                 mine.add(("non_finite", entry.name))
-        found = set().union(*event.run.world.gather(mine))
+        found = set().union(*event.run.world.all_gather_object(mine))
         for kind, known in self.findings.items() if found else ():
             names = [entry.name for entry in event.catalog if (kind, entry.name) in found]
             if new := [name for name in names if name not in known]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from framework.callbacks.probes import counted, data_parallel
 from framework.core.events import GradientsUnscaled, LossComputed, StepDone
-from framework.core.trees import local
+from framework.core.tensors import local
 from framework.engine.run import Run
 
 
@@ -54,13 +54,13 @@ class NoiseScale:
             return
         mine, self._parts = [(float(weight), _squared(norms)) for weight, norms in self._parts], []
         reduced = _squared([_norm(local(e.parameter.grad)) for e in counted(run) if e.parameter.grad is not None])
-        views = run.world.gather((mine, reduced))
+        views = run.world.all_gather_object((mine, reduced))
         parts = [(weight, squared) for theirs, _ in views for weight, squared in theirs if weight]
         if len(parts) < 2:
             return
         total = sum(weight for weight, _ in parts)
         divisor = float(event.gradients.divisor_of(next(entry for entry in run.catalog if entry.group)))
-        loss_scale = divisor * run.layout.averages / total
+        loss_scale = divisor * run.layout.reduction_divisor / total
         whole = sum(squared for _, squared in views) / divisor**2
         # As in an analysis of variance, where groups have unequal sizes.
         between = sum(squared / weight for weight, squared in parts) / loss_scale**2 - total * whole

@@ -8,18 +8,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from framework.callbacks.summaries import Piece, Pieces, Summary
-from framework.core.catalog import Entry
+from framework.core.catalog import ParameterInfo
 from framework.core.events import Event, GradientsUnscaled, StepDone
 from framework.core.seeds import derive
-from framework.core.trees import local, map_tensors
+from framework.core.tensors import local, map_tensors
 from framework.engine.run import Run
 
 Summaries = dict[tuple[str, str], Summary]  # by what was measured, and its layer or group
 
 
-def counted(run: Run) -> Iterator[Entry]:
+def counted(run: Run) -> Iterator[ParameterInfo]:
     """The trainable parameters whose local part is this rank's to count."""
-    return (e for e in run.catalog if e.group and e.held and run.layout.writes(e.name, e.parameter))
+    return (e for e in run.catalog if e.group and e.held and run.layout.owns(e.name, e.parameter))
 
 
 def data_parallel(run: Run) -> bool:
@@ -39,7 +39,7 @@ def _summarise(pieces: Pieces, run: Run) -> Summaries:
     return {key: Summary(found) for key, found in merged.items()}
 
 
-def label_of(entry: Entry, by: str) -> str:
+def label_of(entry: ParameterInfo, by: str) -> str:
     return (entry.group or "frozen") if by == "group" else entry.layer or entry.name
 
 
@@ -51,8 +51,8 @@ class ParameterProbe:
     def __init__(self, by: str, samples: int):
         self.by, self.samples = by, samples
         self._pieces: Pieces | None = None
-        self._before: dict[Entry, Tensor] = {}
-        self._seen: set[Entry] = set()
+        self._before: dict[ParameterInfo, Tensor] = {}
+        self._seen: set[ParameterInfo] = set()
 
     def before_update(self, event: GradientsUnscaled) -> None:
         """A step function may update several times. Each parameter's first gradient is the one measured."""
@@ -65,7 +65,7 @@ class ParameterProbe:
                 divisor = float(event.gradients.divisor_of(entry))
                 self._pieces.add(self._key("gradient", entry), local(gradient), divisor=divisor)
 
-    def _key(self, what: str, entry: Entry) -> tuple[str, str, int]:
+    def _key(self, what: str, entry: ParameterInfo) -> tuple[str, str, int]:
         return what, label_of(entry, self.by), entry.depth
 
     def after_update(self, event: StepDone) -> Summaries:

@@ -60,14 +60,14 @@ class SpikeGuard:
     def on_loss_computed(self, event: LossComputed) -> None:
         if event.microbatch == 0:
             self._losses = []
-        if event.run.layout.reports:
+        if event.run.layout.reports_loss:
             self._losses.append((event.loss.total.detach(), event.loss.weight))
 
     def on_gradients_unscaled(self, event: GradientsUnscaled) -> Skip | None:
         if event.run.progress.stage != self.stage:
             self._start_afresh(event.run.progress.stage)
         mine, self._losses = [(float(total), float(weight)) for total, weight in self._losses if weight], []
-        parts = [part for theirs in event.run.world.gather(mine) for part in theirs]
+        parts = [part for theirs in event.run.world.all_gather_object(mine) for part in theirs]
         if not parts:
             return None
         loss = sum(total for total, _ in parts) / sum(weight for _, weight in parts)

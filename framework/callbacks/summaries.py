@@ -89,7 +89,7 @@ class Pieces:
             scaled = (row / divisor).numpy()
             mine.append((key, Piece(count, float(scaled[0]), float(scaled[1]) / (divisor or math.nan), scaled[2:])))
         found: dict[Any, list[Piece]] = {}
-        for theirs in world.collect(mine):
+        for theirs in world.gather_object(mine):
             for key, piece in theirs:
                 found.setdefault(key, []).append(piece)
         return found

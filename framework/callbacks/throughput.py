@@ -21,7 +21,7 @@ class Throughput:
     def on_metrics_logged(self, event: MetricsLogged) -> None:
         run, now = event.run, _counters(event)
         mine, self._before = {name: value - self._before[name] for name, value in now.items()}, now
-        views = run.world.gather(mine | _memory(run.world.device))
+        views = run.world.all_gather_object(mine | _memory(run.world.device))
         most = {name: max(view[name] for view in views) for name in views[0]}
         steps, seconds = most["steps"], most["seconds"]
         if not steps:

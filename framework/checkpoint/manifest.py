@@ -7,7 +7,7 @@ from typing import Any
 
 from framework.core.errors import ConfigError, DamagedFileError
 from framework.core.files import read_object
-from framework.core.forms import COUNT, check
+from framework.core.schema import COUNT, check_schema
 
 FORMAT = 1
 NAME = "manifest.json"
@@ -33,7 +33,7 @@ def read_manifest(directory: Path) -> dict[str, Any]:
     expected = {f"rank-{rank}.{kind}" for rank in range(ranks) for kind in ("json", "safetensors")}
     if set(files) != expected:
         raise DamagedFileError(f"{path} names files that are not a checkpoint's.")
-    check(content, {"step": COUNT, "pins": [COUNT], "files": {str: {"bytes": COUNT, "crc32": COUNT}}}, path)
+    check_schema(content, {"step": COUNT, "pins": [COUNT], "files": {str: {"bytes": COUNT, "crc32": COUNT}}}, path)
     return content
 
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from framework.checkpoint.codec import decode
 from framework.checkpoint.manifest import read_manifest
-from framework.checkpoint.stored import Shelf, Stored
+from framework.checkpoint.stored import SafetensorsFiles, StoredTensor
 from framework.core.errors import DamagedFileError, RunError
 from framework.core.files import read_object
-from framework.core.forms import COUNT, check, is_number
-from framework.core.trees import fill
+from framework.core.schema import COUNT, check_schema, is_number
+from framework.core.tensors import fill
 
 _PART = {"own": dict, "named": {str: dict}, "shards": {str: [[COUNT]]}}
 _SHARED = {
@@ -47,15 +47,15 @@ class Checkpoint:
         manifest = read_manifest(path)
         self.path, self.device, self.step, self.ranks = path, device, manifest["step"], manifest["ranks"]
         self._parts = [read_object(path / f"rank-{rank}.json", 2**32) for rank in range(self.ranks)]
-        self._tensors: dict[str, Stored] = {}
-        shelf = Shelf()
+        self._tensors: dict[str, StoredTensor] = {}
+        shelf = SafetensorsFiles()
         with self.well_formed():
             for rank, part in enumerate(self._parts):
-                check(part, _PART, path / f"rank-{rank}.json")
+                check_schema(part, _PART, path / f"rank-{rank}.json")
                 file = path / f"rank-{rank}.safetensors"
                 for key, (sizes, dtype) in shelf.describe(file).items():
                     shape, offsets = part["shards"].get(key, (sizes, [0] * len(sizes)))
-                    stored = self._tensors.setdefault(key, Stored(shelf, key, tuple(shape), dtype))
+                    stored = self._tensors.setdefault(key, StoredTensor(shelf, key, tuple(shape), dtype))
                     spans = zip(offsets, sizes, stored.shape, strict=True)
                     if all(sizes) and any(at + size > whole for at, size, whole in spans):
                         raise ValueError(f"a piece of {key} lies outside it")
@@ -94,7 +94,7 @@ class Checkpoint:
     def shared(self) -> dict[str, Any]:
         with self.well_formed():
             shared = self._decode(self._parts[0]["shared"])
-            check(shared, _SHARED, self.path)
+            check_schema(shared, _SHARED, self.path)
             if shared["progress"]["step"] != self.step:
                 raise ValueError("its state and its manifest are of different steps")
             return dict(shared)
@@ -102,9 +102,9 @@ class Checkpoint:
     def own(self, rank: int) -> dict[str, Any]:
         with self.well_formed():
             own = self._decode(self._parts[rank]["own"])
-            check(own, {"feed": dict, "totals": dict, "callbacks": dict}, self.path)
+            check_schema(own, {"feed": dict, "totals": dict, "callbacks": dict}, self.path)
             for name, (kind, *numbers) in own["totals"].items():
-                check([] if kind == "library" else numbers, [(None, is_number)], self.path, name)
+                check_schema([] if kind == "library" else numbers, [(None, is_number)], self.path, name)
             return dict(own)
 
     def _section(self, section: str) -> dict[str, Any]:
@@ -117,7 +117,7 @@ class Checkpoint:
                 name: self._decode(tree, like[name]) for name, tree in self._section(section).items() if name in like
             }
 
-    def weights(self, *, averaged: bool) -> dict[str, Stored]:
+    def weights(self, *, averaged: bool) -> dict[str, StoredTensor]:
         """The model's tensors, tied ones under each of their names. `averaged` gives the ones it is evaluated with."""
         with self.well_formed():
             shared = self.shared()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from framework.checkpoint import manifest
 from framework.checkpoint.reader import Checkpoint
-from framework.checkpoint.snapshot import Snapshot, State
+from framework.checkpoint.staging import Snapshot, State
 from framework.core.errors import DamagedFileError, RunError
 from framework.core.files import commit_directory, sync, writing
 from framework.core.tensor_files import write_tensors
@@ -42,12 +42,12 @@ def recover(directory: Path) -> None:
 
 
 def open_checkpoint(path: Path, world: World) -> Checkpoint:
-    world.each(lambda: manifest.verify(path, world.rank, world.size))
+    world.run_on_all_ranks(lambda: manifest.verify(path, world.rank, world.size))
     return Checkpoint(path, world.device)
 
 
 def newest_intact(directory: Path, world: World) -> Checkpoint | None:
-    steps = world.lead(lambda: steps_in(directory))
+    steps = world.broadcast_from_rank0(lambda: steps_in(directory))
     for step in reversed(steps):
         try:
             return open_checkpoint(path_of(directory, step), world)
@@ -60,10 +60,10 @@ def newest_intact(directory: Path, world: World) -> Checkpoint | None:
     return None
 
 
-class Checkpoints:
+class CheckpointStore:
     def __init__(self, directory: Path, world: World, writes: Callable[[str, Tensor], bool], keep: int | None):
         self.directory, self.world, self.keep = directory, world, keep
-        self._peers = world.twin()
+        self._peers = world.new_group()
         self._snapshot = Snapshot(world.rank, writes)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
@@ -105,14 +105,14 @@ class Checkpoints:
         final = path_of(self.directory, step)
         draft = final.with_name(f".{final.name}.partial")
         try:
-            written = self._peers.each(lambda: self._write_part(draft, step, weights))
+            written = self._peers.run_on_all_ranks(lambda: self._write_part(draft, step, weights))
             files = {name: facts for part in written for name, facts in part.items()}
             content = {"format": manifest.FORMAT, "step": step, "ranks": self.world.size, "files": files, "pins": pins}
-            self._peers.lead(lambda: self._commit(draft, final, manifest.render(content), logs))
+            self._peers.broadcast_from_rank0(lambda: self._commit(draft, final, manifest.render(content), logs))
         except RunError:
             shutil.rmtree(draft, ignore_errors=True)
             raise
-        self._peers.lead(lambda: self._prune(protected))
+        self._peers.broadcast_from_rank0(lambda: self._prune(protected))
 
     def _write_part(self, draft: Path, step: int, weights: Collection[str]) -> dict[str, dict[str, int]]:
         described, tensors, stem = self._snapshot.ready(), self._snapshot.tensors, f"rank-{self.world.rank}"

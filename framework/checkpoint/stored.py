@@ -16,7 +16,7 @@ _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _MAPPED_BYTES = 2**25
 
 
-class Shelf:
+class SafetensorsFiles:
     """Open safetensors files. They are closed now and then, because pages that were read count as memory."""
 
     def __init__(self) -> None:
@@ -49,10 +49,10 @@ class Shelf:
 
 
 @dataclass
-class Stored:
+class StoredTensor:
     """One tensor, in the pieces that the ranks wrote."""
 
-    shelf: Shelf
+    shelf: SafetensorsFiles
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype

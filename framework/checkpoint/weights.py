@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from framework.checkpoint.stored import Shelf, Stored
+from framework.checkpoint.stored import SafetensorsFiles, StoredTensor
 from framework.core.catalog import own_name
 from framework.core.errors import ConfigError, DamagedFileError, nearest, require
 from framework.core.files import read_object, write_json
 from framework.core.tensor_files import size_in_bytes, write_tensors
-from framework.core.trees import fill
+from framework.core.tensors import fill
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -115,7 +115,7 @@ def locate(source: str) -> Path:
         raise ConfigError(f"source={source} is not a path, and could not be fetched from the hub: {cause}") from error
 
 
-def read_weights(path: Path) -> dict[str, Stored]:
+def read_weights(path: Path) -> dict[str, StoredTensor]:
     """The tensors of a safetensors file, or of a folder with one or with an index."""
     if path.name == INDEX:
         files = _shards(path.parent)
@@ -130,12 +130,12 @@ def read_weights(path: Path) -> dict[str, Stored]:
     else:
         require((path / INDEX).exists(), f"{path} holds neither a checkpoint, nor {SINGLE}, nor {INDEX}.")
         files = _shards(path)
-    shelf, tensors = Shelf(), dict[str, Stored]()
+    shelf, tensors = SafetensorsFiles(), dict[str, StoredTensor]()
     for file in files:
         for key, (shape, dtype) in shelf.describe(file).items():
             if key in tensors:
                 raise DamagedFileError(f"{key} is in both {tensors[key].pieces[0][0]} and {file}.")
-            tensors[key] = Stored(shelf, key, shape, dtype, [(file, (0,) * len(shape), shape)])
+            tensors[key] = StoredTensor(shelf, key, shape, dtype, [(file, (0,) * len(shape), shape)])
     return tensors
 
 

@@ -18,14 +18,14 @@ from framework.core.duration import Duration
 from framework.core.errors import ConfigError, require, require_choice, require_count
 from framework.core.objective import Objective
 from framework.core.paths import CONF
-from framework.core.seeds import seed_as_scripts_do
+from framework.core.seeds import seed_everything
 from framework.core.timeline import Progress, Timeline
 from framework.engine.listeners import check_callback
 from framework.engine.live import check_bounds
-from framework.engine.settings import Record, Settings, Stage
+from framework.engine.settings import Invocation, Settings, Stage
 from framework.optim import Schedule, TorchSchedule
 from framework.optim.groups import check_rules, construct
-from framework.optim.torch_schedule import Driven
+from framework.optim.torch_schedule import SchedulerDriver
 from framework.runner import Runner
 
 _OBJECTS = ("precision", "accumulation", "clipping", "gc", "parallel")
@@ -81,7 +81,7 @@ def _check_schedule(stage: Stage, settings: Settings) -> None:
             stage.scheduler.plan(Timeline(Progress(), total, None, 1))
     elif isinstance(stage.scheduler, TorchSchedule) and total.unit == "steps" and stage.optimizer and not stage.groups:
         stand_in = construct(stage.optimizer, [{"params": [torch.zeros(1, 1, requires_grad=True)]}])
-        Driven(stage.scheduler, [stand_in], Objective()).replay(int(total.amount))
+        SchedulerDriver(stage.scheduler, [stand_in], Objective()).replay(int(total.amount))
 
 
 class _Walk(Targets):
@@ -103,7 +103,7 @@ class _Walk(Targets):
                 given[name] = build(self.typed(node[key[-1]], parameters[name], key), key)
         require_count("seed", given.get("seed", 0), 0)
         if not self.dry:
-            seed_as_scripts_do(given.get("seed", 0))  # a task or callback may draw numbers as it is made
+            seed_everything(given.get("seed", 0))  # a task or callback may draw numbers as it is made
         given["threads"] = given.get("threads") or job.threads
         check_bounds(given.get("bounds") or {})
         for name in _OBJECTS:
@@ -113,7 +113,7 @@ class _Walk(Targets):
         for name in ("predict", "step"):
             given[name] = self.function(values.get(name), (name,))
         stages = self._named(values, "stages")
-        record = Record(str(values.get(GROUP)), digest=digest(job.settings), group=job.group, rewind=job.rewind)
+        record = Invocation(str(values.get(GROUP)), digest=digest(job.settings), group=job.group, rewind=job.rewind)
         if not self.dry:
             record.config, record.hyperparameters = dump(job.config), job.settings
             record.differences, record.material = job.changes.lines, job.changes.material

@@ -15,7 +15,8 @@ from framework.config.resolve import shown
 from framework.config.tree import flat
 from framework.core.errors import ConfigError, require
 from framework.core.files import read_text
-from framework.records.result import Result
+from framework.rundir.directory import RunDir
+from framework.rundir.result import Result
 
 _OF_THE_DATA = ("train", "val", "limit", "shuffle", "group_by_length")
 # These make the run what it is.
@@ -84,7 +85,7 @@ def reconcile(directory: Path, settings: Mapping[str, Any], *, rewinding: bool =
     """Compare with what the directory holds. Raises for a change that cannot be applied."""
     if not (directory / "config.yaml").exists():
         return Changes()
-    before, result = settings_of(read_config(directory)), Result.read(directory)
+    before, result = settings_of(read_config(directory)), RunDir(directory).read_result()
     keys = [key for key in {**before, **settings} if before.get(key) != settings.get(key)]
     lines = {key: f"{key}: {before.get(key, _UNSET)} -> {settings.get(key, _UNSET)}" for key in keys}
     material = [key for key in keys if not _among(key, _NEUTRAL)]

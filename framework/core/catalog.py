@@ -41,7 +41,7 @@ def find_modules(model: nn.Module, patterns: Patterns, key: str) -> dict[str, nn
 
 
 @dataclass(eq=False)
-class Entry:
+class ParameterInfo:
     name: str
     aliases: list[str]  # further names of a tied parameter
     parameter: nn.Parameter
@@ -62,7 +62,7 @@ class Catalog:
     def __init__(self, model: nn.Module):
         modules = list(model.named_modules(remove_duplicate=False))
         head = next((module for _, module in reversed(modules) if isinstance(module, nn.Linear)), None)
-        found: dict[int, Entry] = {}
+        found: dict[int, ParameterInfo] = {}
         layers = [(path, module) for path, module in modules if list(module.parameters(recurse=False))]
         for depth, (path, module) in enumerate(layers):
             for full, parameter in module.named_parameters(path, recurse=False, remove_duplicate=False):
@@ -73,7 +73,7 @@ class Catalog:
                 if nn.parameter.is_lazy(parameter):
                     raise ConfigError(f"{name} is lazy. Run one batch through the model where you build it.")
                 kind = _kind(name, parameter, module, module is head)
-                found[id(parameter)] = Entry(
+                found[id(parameter)] = ParameterInfo(
                     name,
                     [],
                     parameter,
@@ -86,16 +86,16 @@ class Catalog:
         self.entries = list(found.values())
         self._named = {name: entry for entry in self.entries for name in (entry.name, *entry.aliases)}
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[ParameterInfo]:
         return iter(self.entries)
 
     def __len__(self) -> int:
         return len(self.entries)
 
-    def __getitem__(self, name: str) -> Entry:
+    def __getitem__(self, name: str) -> ParameterInfo:
         return self._named[name]
 
-    def select(self, patterns: Patterns | None, key: str = "pattern") -> list[Entry]:
+    def select(self, patterns: Patterns | None, key: str = "pattern") -> list[ParameterInfo]:
         """The entries that the patterns match; `!pattern` takes some out again. Each must match something."""
         listed = as_list(patterns)
         chosen = set(self.entries) if listed and listed[0].startswith("!") else set()
@@ -106,7 +106,7 @@ class Catalog:
         return [entry for entry in self.entries if entry in chosen]
 
 
-def count(entries: Iterable[Entry]) -> int:
+def count(entries: Iterable[ParameterInfo]) -> int:
     return sum(entry.parameter.numel() for entry in entries)
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from framework.core.errors import ConfigError, DamagedFileError, RunError
-from framework.core.forms import COUNT, check
 
 _LONGEST_LINE = 2**24
 
@@ -100,14 +99,6 @@ def read_lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
                 raise DamagedFileError(f"{path}, line {number}, is not a JSON object.")
             if line.endswith(b"\n"):
                 yield line, value
-
-
-def read_rows(directory: Path) -> Iterator[dict[str, Any]]:
-    """The rows of a run's metrics.jsonl."""
-    path = directory / "metrics.jsonl"
-    for _, row in read_lines(path):
-        check(row, {"step": COUNT}, path)
-        yield row
 
 
 @contextmanager

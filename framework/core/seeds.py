@@ -71,14 +71,14 @@ def reseed(seed: int, generators: Iterable[Generator] = GENERATORS) -> None:
         generator.seed(seed)
 
 
-def reseed_for_model(seed: int, device: torch.device) -> None:
+def reseed_with_device(seed: int, device: torch.device) -> None:
     reseed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
 
 
 @contextmanager
-def repeatable_kernels(device: torch.device) -> Iterator[None]:
+def deterministic_kernels(device: torch.device) -> Iterator[None]:
     """On a CPU, threads would add up the gradient of an indexing or a compiled embedding in any order."""
     if device.type != "cpu" or torch.are_deterministic_algorithms_enabled():
         yield
@@ -93,7 +93,7 @@ def repeatable_kernels(device: torch.device) -> Iterator[None]:
         torch._C._set_deterministic_fill_uninitialized_memory(filling)
 
 
-def seed_as_scripts_do(seed: int) -> None:
+def seed_everything(seed: int) -> None:
     """A model built after this has the weights that it has in a script that calls `torch.manual_seed`."""
     torch.manual_seed(seed)
     np.random.seed(seed & _LOW)

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 
 from framework.core.errors import require
 from framework.core.loss import Microbatch
-from framework.data.division import Division, Step, filler
+from framework.data.batch_split import BatchSplit, StepBatch, filler
 from framework.data.fetch import Fetcher
-from framework.data.order import Order
+from framework.data.order import IndexSampler
 from framework.data.spec import Data
 from framework.data.workers import loading
 
@@ -33,13 +33,13 @@ class Indexed:
             "data.balance and data.group_by_length need sizes. Give the dataset a data_sizes(indices) "
             "method, or set data.sizes to a function of (dataset, indices).",
         )
-        self.order = Order(dataset, seed, data.shuffle, data.batch_size, data.group_by_length, self.sizes)
+        self.order = IndexSampler(dataset, seed, data.shuffle, data.batch_size, data.group_by_length, self.sizes)
         self.fetch = Fetcher(dataset, data.collate, seed)
         self.epoch_steps = epoch_steps(self.length, data, key)
 
     def steps(
-        self, division: Division, epoch: int = 0, cursor: int = 0, state: Any = None, *, once: bool = False
-    ) -> Generator[Step, None, None]:
+        self, division: BatchSplit, epoch: int = 0, cursor: int = 0, state: Any = None, *, once: bool = False
+    ) -> Generator[StepBatch, None, None]:
         plans = self._plans(division, epoch, cursor, once)
         if not self.data.workers:
             yield from (_assemble(plan, self[plan]) for plan in plans)
@@ -51,7 +51,7 @@ class Indexed:
     def __getitem__(self, plan: Plan) -> list[Any]:
         return [self.fetch(plan[0], indices) for indices, _ in plan[1]]
 
-    def _plans(self, division: Division, epoch: int, cursor: int, once: bool) -> Iterator[Plan]:
+    def _plans(self, division: BatchSplit, epoch: int, cursor: int, once: bool) -> Iterator[Plan]:
         least = division.batch_size if self.data.drop_last else 1
         while True:
             stop = min(cursor + division.batch_size, self.length)
@@ -66,9 +66,11 @@ class Indexed:
             epoch, cursor = (epoch + 1, 0) if last else (epoch, stop)
 
 
-def _assemble(plan: Plan, batches: list[Any]) -> Step:
+def _assemble(plan: Plan, batches: list[Any]) -> StepBatch:
     _, parts, size, last = plan
-    return Step([Microbatch(batch, len(indices), empty) for batch, (indices, empty) in zip(batches, parts)], size, last)
+    return StepBatch(
+        [Microbatch(batch, len(indices), empty) for batch, (indices, empty) in zip(batches, parts)], size, last
+    )
 
 
 def epoch_steps(length: int, data: Data, key: str) -> int:

@@ -37,7 +37,7 @@ def permute(positions: np.ndarray, length: int, seed: int) -> np.ndarray:
     return indices
 
 
-class Order:
+class IndexSampler:
     def __init__(
         self,
         dataset: Any,

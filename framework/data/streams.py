@@ -12,10 +12,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from framework.core.errors import ConfigError, RunError, require
 from framework.core.loss import Microbatch
 from framework.core.seeds import derive
-from framework.data.copies import OwnShare, Strided, is_hugging_face, is_stateful
-from framework.data.division import Division, Step
+from framework.data.batch_split import BatchSplit, StepBatch
 from framework.data.indexed import epoch_steps
 from framework.data.spec import Data
+from framework.data.stream_sharding import OwnShare, Strided, is_hugging_face, is_stateful
 from framework.data.workers import loading
 from framework.distributed.world import World
 
@@ -39,8 +39,8 @@ class Stream:
         self.fresh = copy.deepcopy(stream.state_dict()) if is_stateful(stream) and not is_hugging_face(stream) else None
 
     def steps(
-        self, division: Division, epoch: int = 0, cursor: int = 0, state: Any = None, *, once: bool = False
-    ) -> Generator[Step, None, None]:
+        self, division: BatchSplit, epoch: int = 0, cursor: int = 0, state: Any = None, *, once: bool = False
+    ) -> Generator[StepBatch, None, None]:
         if self.divides_itself and state and state["layout"] != self._layout(division):
             raise ConfigError(
                 f"{self.key} divides itself, so in the middle of an epoch it cannot be divided anew. It was saved "
@@ -52,10 +52,10 @@ class Stream:
         )
         return self._epochs(division, epoch, state, once)
 
-    def _layout(self, division: Division) -> str:
+    def _layout(self, division: BatchSplit) -> str:
         return f"{division.ranks} ranks of {max(1, self.data.workers)} workers"
 
-    def _epochs(self, division: Division, epoch: int, state: Any, once: bool) -> Generator[Step, None, None]:
+    def _epochs(self, division: BatchSplit, epoch: int, state: Any, once: bool) -> Generator[StepBatch, None, None]:
         while True:
             stream = self.stream
             if self.split_by_node:
@@ -77,7 +77,7 @@ class Stream:
     def _together(self, action: Callable[[], T]) -> T:
         """This rank's result. A rank that failed alone would leave the others waiting in the next collective."""
         results: list[T] = []
-        self.world.each(lambda: results.append(action()))
+        self.world.run_on_all_ranks(lambda: results.append(action()))
         return results[0]
 
     @contextmanager
@@ -86,13 +86,13 @@ class Stream:
             opening = loading(StatefulDataLoader, dataset, self.data.workers, state)
             yield self._together(lambda: stack.enter_context(opening))
 
-    def _strided(self, stream: Any, division: Division, seed: int, state: Any) -> Generator[Step, None, bool]:
+    def _strided(self, stream: Any, division: BatchSplit, seed: int, state: Any) -> Generator[StepBatch, None, bool]:
         dataset = Strided(stream, self.data.collate, division, seed, state)
         least = division.batch_size if self.data.drop_last else 1
         with self._loading(dataset) as (_, loaded):
             items = (item for item in loaded if item["size"] >= least or state)
             item = self._together(lambda: next(items, None))
-            marks = set(self.world.gather(item and item["mark"]))
+            marks = set(self.world.all_gather_object(item and item["mark"]))
             found = item is not None
             while item or len(marks) > 1:
                 if len(marks | {item["mark"]} if item else marks) > 1:
@@ -105,11 +105,13 @@ class Stream:
                 following = next(items, None)  # without it, nobody knows whether this step ends the epoch
                 if following and following["size"] < least:
                     following = None
-                yield Step([Microbatch(*part) for part in item["parts"]], item["size"], not following, item["state"])
+                yield StepBatch(
+                    [Microbatch(*part) for part in item["parts"]], item["size"], not following, item["state"]
+                )
                 item = following
         return found
 
-    def _own_share(self, stream: Any, division: Division, seed: int, state: Any) -> Generator[Step, None, bool]:
+    def _own_share(self, stream: Any, division: BatchSplit, seed: int, state: Any) -> Generator[StepBatch, None, bool]:
         base, extra = divmod(division.batch_size, division.ranks)
         require(base, f"{self.key} divides itself, so data.batch_size must be at least the number of ranks.")
         share = base + (division.rank < extra)
@@ -126,15 +128,15 @@ class Stream:
 
             while True:
                 after = pickle.dumps({"layout": self._layout(division), "loader": loader.state_dict()})
-                shares = set(self.world.each(look_ahead))
+                shares = set(self.world.run_on_all_ranks(look_ahead))
                 if not any(size for _, size, _ in shares):
                     return False
                 parts = item["parts"] if item else []
                 if not all(size for _, size, _ in shares):
-                    lent = next(offer for offer in self.world.gather(parts[:1]) if offer)[0]
+                    lent = next(offer for offer in self.world.all_gather_object(parts[:1]) if offer)[0]
                     parts = parts or [(lent[0], lent[1], True)] * division.microbatches
                 last = not any(more for _, _, more in shares)
-                yield Step([Microbatch(*part) for part in parts], sum(size for _, size, _ in shares), last, after)
+                yield StepBatch([Microbatch(*part) for part in parts], sum(size for _, size, _ in shares), last, after)
                 if last:
                     return True
                 item = following

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data._utils.signal_handling import _remove_worker_pids, _set_worker_pids
 
 from framework.core.errors import RunError
-from framework.core.trees import map_tensors
+from framework.core.tensors import map_tensors
 from framework.distributed.signals import end_with, ending, held_back
 
 _INLINE_BYTES = 2**18

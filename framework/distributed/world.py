@@ -90,13 +90,13 @@ class World:
         self.device, self.timeout = device, timedelta(seconds=timeout)
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.size = dist.get_world_size() if dist.is_initialized() else 1
-        self.leader = self.rank == 0
+        self.is_rank0 = self.rank == 0
         self._host: Any = None
         if self.size > 1:
             with polite_threads():
                 self._host = dist.new_group(backend="gloo", timeout=self.timeout)
 
-    def twin(self) -> "World":
+    def new_group(self) -> "World":
         """The same ranks on a group of their own, for another thread."""
         return World(self.device, self.timeout.total_seconds())
 
@@ -128,36 +128,38 @@ class World:
 
         return finish
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         return self.start_gather(value)()
 
-    def collect(self, value: T) -> list[T]:
+    def gather_object(self, value: T) -> list[T]:
         """Every rank's value on the leader, and nothing elsewhere. For large values."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size if self.leader else []
+        values: list[Any] = [None] * self.size if self.is_rank0 else []
         dist.gather_object(value, values or None, dst=0, group=self._host)
         return values
 
-    def each(self, action: Callable[[], T]) -> list[T]:
+    def run_on_all_ranks(self, action: Callable[[], T]) -> list[T]:
         """Do something on every rank, and list the results. If it fails on one rank, it fails on all."""
         try:
             value = action()
         except Exception as error:
-            self.gather((None, error if isinstance(error, RunError) else PeerError(f"Rank {self.rank} failed.")))
+            self.all_gather_object(
+                (None, error if isinstance(error, RunError) else PeerError(f"Rank {self.rank} failed."))
+            )
             raise
-        results: list[tuple[Any, Any]] = self.gather((value, None))
+        results: list[tuple[Any, Any]] = self.all_gather_object((value, None))
         for _, failure in results:
             if failure:
                 raise failure
         return [value for value, _ in results]
 
-    def lead(self, action: Callable[[], T]) -> T:
+    def broadcast_from_rank0(self, action: Callable[[], T]) -> T:
         """Do something on the leader alone, and share its result or failure."""
-        first: Any = self.each(lambda: action() if self.leader else None)[0]
+        first: Any = self.run_on_all_ranks(lambda: action() if self.is_rank0 else None)[0]
         return first
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Add a tensor up over all ranks, in place. Every rank gets the same bits."""
         if self.size == 1:
             return tensor
@@ -169,7 +171,7 @@ class World:
         dist.all_reduce(tensor)
         return tensor
 
-    def max(self, tensor: Tensor) -> Tensor:
+    def all_reduce_max(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor

@@ -10,10 +10,10 @@ from framework.checkpoint.reader import Checkpoint
 from framework.core.catalog import Catalog
 from framework.core.errors import require
 from framework.core.objective import Objective
-from framework.core.seeds import derive, seed_as_scripts_do
+from framework.core.seeds import derive, seed_everything
 from framework.core.timeline import Progress, Timeline
 from framework.data import AutoAccumulation, Data
-from framework.data.feed import Feed
+from framework.data.loader import TrainLoader
 from framework.data.text import characters
 from framework.distributed.world import World
 from framework.engine.ledger import Ledger
@@ -26,10 +26,10 @@ from framework.engine.state import restore
 from framework.engine.weights import load_source
 from framework.optim.gradients import Gradients
 from framework.optim.groups import build_groups
+from framework.optim.learning_rates import LearningRates
 from framework.optim.optimizers import Optimizers
 from framework.optim.precision import DTYPES
-from framework.optim.rates import Rates
-from framework.parallel.place import place
+from framework.parallel.parallelize import parallelize
 
 
 def build(
@@ -37,9 +37,9 @@ def build(
 ) -> Run:
     settings.check_layout(world.size)
     precision = settings.precision
-    seed_as_scripts_do(settings.seed)
+    seed_everything(settings.seed)
     gradient_dtype = DTYPES[precision.gradients] if precision.gradients else None
-    layout = place(settings.model, world, settings.parallel, precision.prepare, gradient_dtype, settings.compile)
+    layout = parallelize(settings.model, world, settings.parallel, precision.prepare, gradient_dtype, settings.compile)
     if not any(module.training for module in layout.model.modules()):  # as pretrained models arrive
         layout.model.train()
     catalog = Catalog(layout.model)
@@ -85,7 +85,7 @@ def build(
 def make_data(source: Any, seed: int) -> Data:
     if not isinstance(source, Data):
         require(callable(source), "data must be a framework.Data, such as Data(train=dataset, batch_size=32).")
-        seed_as_scripts_do(seed)
+        seed_everything(seed)
         source = source()
         require(isinstance(source, Data), f"data must be a framework.Data, not {type(source).__name__}.")
     return source
@@ -123,11 +123,11 @@ def enter_stage(run: Run, number: int) -> None:
         seed = derive(settings.seed, "stage", spell) if spell else settings.seed
         if hasattr(run, "feed"):
             run.feed.close()
-        run.feed = Feed(run.data, run.division(), seed, progress, world)
+        run.feed = TrainLoader(run.data, run.division(), seed, progress, world)
         progress.epoch = progress.cursor = 0
     run.stage, progress.stage = stage, number
     run.timeline = Timeline(progress, stage.duration, run.feed.source.epoch_steps, run.data.batch_size)
-    run.rates = Rates(stage.scheduler, run.optimizers, run.timeline, run.objective, world.device)
+    run.rates = LearningRates(stage.scheduler, run.optimizers, run.timeline, run.objective, world.device)
     if run.rates.driven and run.rates.driven.on_plateau:
         run.require_repeatable_evaluation("scheduler=plateau")
         require(

@@ -15,10 +15,10 @@ from framework.core.errors import RunError, nearest, require
 from framework.core.files import new_directory
 from framework.core.loss import Loss, Microbatch
 from framework.core.objective import Objective
-from framework.core.seeds import derive, reseed_for_model
+from framework.core.seeds import derive, reseed_with_device
 from framework.core.tasks import call
-from framework.core.trees import local
-from framework.data.feed import one_pass
+from framework.core.tensors import local
+from framework.data.loader import eval_batches
 from framework.data.spec import is_stream
 from framework.distributed.garbage import collector
 from framework.engine.run import Run
@@ -39,7 +39,7 @@ def _evaluating(run: Run) -> Iterator[None]:
         with torch.no_grad(), collector(enabled=True):
             yield
     finally:
-        run.layout.rest()
+        run.layout.reshard()
         for module, mode in modes.items():
             module.training = mode
 
@@ -68,11 +68,11 @@ def _results(
 ) -> Iterator[tuple[Microbatch, Any] | None]:
     """For each global batch, this rank's microbatch and what the task makes of it, if that counts."""
     layout, seed = run.layout, derive(run.settings.seed, key)
-    with closing(one_pass(dataset, run.data, run.division(), seed, f"data.{key}", run.world, in_order)) as steps:
+    with closing(eval_batches(dataset, run.data, run.division(), seed, f"data.{key}", run.world, in_order)) as steps:
         for number, step in enumerate(steps):
             (part,), result = step.microbatches, None
             if layout.lockstep or not part.filler:
-                reseed_for_model(derive(seed, number, layout.data_rank), run.world.device)
+                reseed_with_device(derive(seed, number, layout.data_rank), run.world.device)
                 batch = run.to_device(part.batch)
                 with run.autocast:
                     result = layout.forward(task, batch)
@@ -92,9 +92,9 @@ def evaluate(run: Run, split: str, batches: int | None = None) -> dict[str, floa
             dataset, most = Subset(dataset, range(count)), None
         with _evaluating(run), closing(_results(run, key, dataset, run.stage.task)) as results:  # type: ignore[type-var]
             for part, result in filter(None, islice(results, most)):
-                if result is not None or run.layout.reports:
+                if result is not None or run.layout.reports_loss:
                     _, _, readings = read_result(result, part.size)
-                    waiting += readings if run.layout.reports else []
+                    waiting += readings if run.layout.reports_loss else []
                 if len(waiting) >= _BATCHES_PER_READ:
                     totals.add(to_host([waiting])[0])
                     waiting = []
@@ -164,16 +164,18 @@ def prediction_sets(run: Run) -> dict[str, Any]:
 def predict(run: Run, datasets: Mapping[str, Any], directory: Path) -> int:
     """Gives the number of examples."""
     task, count = run.settings.predict or _Outputs(run.stage.task), 0
-    with new_directory(directory) if run.world.leader else nullcontext(directory) as draft:
+    with new_directory(directory) if run.world.is_rank0 else nullcontext(directory) as draft:
         for key, dataset in datasets.items():
             folder = draft / key.partition("/")[2].replace("/", "_").replace("..", "_")
-            run.world.lead(partial(folder.mkdir, exist_ok=True))
+            run.world.broadcast_from_rank0(partial(folder.mkdir, exist_ok=True))
             writer = Predictions(folder)
             with _evaluating(run):
                 results = _results(run, key, dataset, task, in_order=True)
-                rows = (columns(each[1], each[0].size) if each and run.layout.reports else None for each in results)
+                rows = (
+                    columns(each[1], each[0].size) if each and run.layout.reports_loss else None for each in results
+                )
                 while mine := list(islice(rows, _BATCHES_PER_GATHER)):
-                    for batch in zip(*run.world.collect(mine)):
+                    for batch in zip(*run.world.gather_object(mine)):
                         for part in filter(None, batch):
                             writer.add(part)
             writer.close()

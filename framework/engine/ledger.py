@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from framework.core.errors import RunError
-from framework.core.trees import read_numbers
+from framework.core.tensors import read_numbers
 from framework.metrics.readings import to_host
 from framework.metrics.totals import Totals
-from framework.optim.rates import WINDOW
+from framework.optim.learning_rates import WINDOW
 
 if TYPE_CHECKING:
     from framework.engine.run import Run
@@ -76,14 +76,16 @@ class Ledger:
             reason = each.skip or ("zero weight" if weight == 0 else None if math.isfinite(norm) else NON_FINITE)
             if each.first and each.step == pending[-1].step:
                 total = sum(value for name, _, value, count in readings if name == readings[0][0] and count)
-                self.outcome = Outcome(reason, norm, weight, total if run.layout.reports else 0, tuple(run.rates.now()))
+                self.outcome = Outcome(
+                    reason, norm, weight, total if run.layout.reports_loss else 0, tuple(run.rates.now())
+                )
             if each.first and math.isfinite(weight):
                 progress.tokens += weight
             if reason:
                 self._skipped(each.step, reason)
                 continue
             progress.updates, self.non_finite = progress.updates + 1, 0
-            if run.layout.reports:
+            if run.layout.reports_loss:
                 self.totals.add(readings)
             if each.advances:
                 run.rates.advance(weight)

@@ -85,7 +85,7 @@ class Listeners:
         if StepDone in self.now:
             run.ledger.settle()
             outcome = run.ledger.outcome
-            loss = sum(run.world.gather(outcome.total)) / outcome.weight if outcome.weight else float("nan")
+            loss = sum(run.world.all_gather_object(outcome.total)) / outcome.weight if outcome.weight else float("nan")
             facts = {"loss": loss, "weight": outcome.weight, "grad_norm": outcome.grad_norm, "lr": outcome.rates[0]}
             self.emit(StepDone, applied=outcome.reason is None, reason=outcome.reason, **facts)
         run.logbook.write_notes()
@@ -101,6 +101,6 @@ class Listeners:
         """Every rank's answers, each once. All ranks must call this together."""
         mine, self.answers, self.heard = self.answers, [], False
         agreed: list[tuple[str, Directive]] = []
-        for answers in self.run.world.gather(mine):
+        for answers in self.run.world.all_gather_object(mine):
             agreed += [answer for answer in answers if answer not in agreed]
         return agreed

@@ -5,17 +5,17 @@ import math
 import time
 from typing import Any
 
-from framework.checkpoint.store import Checkpoints
+from framework.checkpoint.store import CheckpointStore
 from framework.core import directives as ask
 from framework.core.duration import Duration
 from framework.core.errors import RunError
 from framework.core.files import read_lines, to_json, write_text
-from framework.core.forms import COUNT, check
+from framework.core.schema import COUNT, check_schema
 from framework.core.timeline import Interval
 from framework.distributed.signals import interruption
 from framework.engine.run import Run
 from framework.engine.steering import Steering
-from framework.records.mailbox import Mailbox, checked_request
+from framework.rundir.mailbox import Mailbox, checked_request
 
 log = logging.getLogger(__name__)
 _LOOK_EVERY = 0.1  # seconds
@@ -25,7 +25,7 @@ _ACTIONS = {"save": ask.Save, "evaluate": ask.Evaluate, "stop": ask.Stop}
 class Outside:
     """Each rank looks by itself, cheaply. Only when one has news do all confer, after the same step."""
 
-    def __init__(self, run: Run, steering: Steering, checkpoints: Checkpoints, began: float):
+    def __init__(self, run: Run, steering: Steering, checkpoints: CheckpointStore, began: float):
         self.run, self.steering, self.checkpoints = run, steering, checkpoints
         limit = run.settings.time_limit
         self.deadline = began + float(Duration.parse(limit).amount) if limit else math.inf
@@ -34,7 +34,7 @@ class Outside:
         self.mailbox, self.journal = Mailbox(run.directory), run.directory / "changes.jsonl"
         self._next_look = 0.0
         self._answers: list[tuple[str, dict[str, Any]]] = []
-        self._recorded = run.world.lead(self._read_journal)
+        self._recorded = run.world.broadcast_from_rank0(self._read_journal)
         self._ahead = sorted(
             (each for each in self._recorded if each["id"] not in run.followed), key=lambda each: each["step"]
         )
@@ -43,7 +43,7 @@ class Outside:
         entries = [entry for _, entry in read_lines(self.journal)]
         for entry in entries:
             checked_request(entry, self.journal)
-            check(entry, {"step": COUNT, "id": str}, self.journal)
+            check_schema(entry, {"step": COUNT, "id": str}, self.journal)
         return entries
 
     def has_news(self) -> bool:
@@ -53,7 +53,7 @@ class Outside:
         if now < self._next_look:
             return False
         due = now >= self.deadline or any(interval.due() for interval in self.clocks.values())
-        news = due or self.checkpoints.failed or (self.run.world.leader and bool(self.mailbox.waiting()))
+        news = due or self.checkpoints.failed or (self.run.world.is_rank0 and bool(self.mailbox.waiting()))
         self._next_look = now if news else now + _LOOK_EVERY
         return news
 
@@ -62,7 +62,9 @@ class Outside:
         world = self.run.world
         reason = interruption.reason or ("time_limit" if time.monotonic() >= self.deadline else None)
         due = {name for name, interval in self.clocks.items() if interval.due()}
-        news = world.gather((reason, due, self.checkpoints.failed, self.mailbox.receive() if world.leader else []))
+        news = world.all_gather_object(
+            (reason, due, self.checkpoints.failed, self.mailbox.receive() if world.is_rank0 else [])
+        )
         self.interrupted = next((reason for reason, *_ in news if reason), None)
         if any(failed for _, _, failed, _ in news):
             self.checkpoints.wait()
@@ -82,7 +84,9 @@ class Outside:
         if request["set"] or lasting:
             run.followed.append(request["id"])
             self._recorded.append({"step": run.progress.step, **request, "do": lasting})
-            run.world.lead(lambda: write_text(self.journal, "".join(to_json(each) + "\n" for each in self._recorded)))
+            run.world.broadcast_from_rank0(
+                lambda: write_text(self.journal, "".join(to_json(each) + "\n" for each in self._recorded))
+            )
 
     def _follow(self, request: dict[str, Any]) -> None:
         changes = [ask.Set(key, value, "requested") for key, value in request["set"].items()]
@@ -107,5 +111,5 @@ class Outside:
         self.checkpoints.wait()
         run.logbook.finish_row()
         status = {"done": run.timeline.fraction, "metrics": run.latest, "best": run.best, "live": run.live.values}
-        for name, answer in answers if run.world.leader else ():
+        for name, answer in answers if run.world.is_rank0 else ():
             self.mailbox.reply(name, answer | status)

@@ -5,16 +5,16 @@ import torch
 from framework.core.catalog import count
 from framework.core.duration import Duration, Length
 from framework.core.timeline import Timeline
-from framework.data.division import Division
+from framework.data.batch_split import BatchSplit
 from framework.engine.run import Run
-from framework.records.terminal import aligned
+from framework.terminal.console import aligned
 
 
 def _many(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
-def batch_arithmetic(division: Division) -> str:
+def batch_arithmetic(division: BatchSplit) -> str:
     parts = division.ranks * division.microbatches
     size = f"{'up to ' * bool(division.batch_size % parts)}{_many(division.micro_size, 'example')}"
     factors = (_many(division.ranks, "rank"), _many(division.microbatches, "microbatch"), size)

@@ -16,18 +16,18 @@ from framework.core.catalog import Catalog
 from framework.core.duration import Duration
 from framework.core.errors import require
 from framework.core.objective import Objective
+from framework.core.tensors import map_tensors
 from framework.core.timeline import Progress, Timeline
-from framework.core.trees import map_tensors
 from framework.data import Data
-from framework.data.division import Division
-from framework.data.feed import Feed, divide
+from framework.data.batch_split import BatchSplit
+from framework.data.loader import TrainLoader, split_batch
 from framework.distributed.world import World
 from framework.engine.settings import Settings, Stage
 from framework.optim.gradients import Gradients
+from framework.optim.learning_rates import LearningRates
 from framework.optim.optimizers import Optimizers
 from framework.optim.precision import LossScale, cast_floats
-from framework.optim.rates import Rates
-from framework.parallel.layout import Layout
+from framework.parallel.strategy import ParallelStrategy
 
 if TYPE_CHECKING:
     from framework.engine.ledger import Ledger
@@ -41,7 +41,7 @@ class Run:
     settings: Settings
     world: World
     directory: Path
-    layout: Layout
+    layout: ParallelStrategy
     catalog: Catalog
     objective: Objective
     stages: list[Stage]
@@ -65,11 +65,11 @@ class Run:
     # These belong to the current stage.
     stage: Stage = field(init=False)
     data: Data = field(init=False)
-    feed: Feed = field(init=False)
+    feed: TrainLoader = field(init=False)
     timeline: Timeline = field(init=False)
     optimizers: Optimizers = field(init=False)
     gradients: Gradients = field(init=False)
-    rates: Rates = field(init=False)
+    rates: LearningRates = field(init=False)
 
     def __post_init__(self) -> None:
         self.autocast = self.settings.precision.autocast(self.world.device)
@@ -96,11 +96,11 @@ class Run:
         by_clock = every and Duration.parse(every).unit == "seconds"
         require(not by_clock, f"With {user}, evaluation affects the weights, so it cannot go by the clock.")
 
-    def division(self) -> Division:
+    def division(self) -> BatchSplit:
         """How a full batch is divided now."""
         layout, live = self.layout, self.live
-        return divide(
-            live.batch_size, live.accumulation, layout.data_rank, layout.data_ranks, layout.least_microbatches
+        return split_batch(
+            live.batch_size, live.accumulation, layout.data_rank, layout.data_ranks, layout.min_microbatches
         )
 
     def to_device(self, batch: Any) -> Any:

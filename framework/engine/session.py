@@ -12,15 +12,15 @@ import torch
 from framework.core.errors import ConfigError, RunError, describe
 from framework.core.files import write_text
 from framework.core.secrets import scrub
-from framework.core.seeds import repeatable_kernels
+from framework.core.seeds import deterministic_kernels
 from framework.distributed.signals import interruption
 from framework.distributed.world import World, joined
 from framework.engine.run import Run
 from framework.engine.settings import Settings
-from framework.records.directory import create_new, locked, require_ours
-from framework.records.environment import recorded_threads, write_environment
-from framework.records.result import Result
-from framework.records.terminal import FILE_ONLY, logging_to, summary
+from framework.rundir.directory import RunDir, create_new
+from framework.rundir.environment import recorded_threads, write_environment
+from framework.rundir.result import Result
+from framework.terminal.console import FILE_ONLY, logging_to, summary
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Session:
             run.logbook.open()
 
         self.run = run
-        self.world.lead(record)
+        self.world.broadcast_from_rank0(record)
         for difference in self.settings.record.differences:
             log.info("%s", difference, extra=FILE_ONLY)
 
@@ -62,22 +62,22 @@ class Session:
             if self.run:
                 self.run.logbook.close(status)
             result = self.result(status, reason, weights)
-            result.write()
+            RunDir(result.directory).write_result(result)
             return result
 
-        result = self.world.lead(record)
+        result = self.world.broadcast_from_rank0(record)
         log.info("%s", summary(result))
         return result
 
     def failed(self, error: BaseException) -> None:
         """On the leader, without a collective: the other ranks may be gone."""
         untouched = self.run is None and (isinstance(error, ConfigError) or (self.directory / "result.json").exists())
-        if untouched or not self.world.leader:
+        if untouched or not self.world.is_rank0:
             return
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         with suppress(Exception):  # a full disk must not hide the error that it caused
             log.error("%s", error, exc_info=None if isinstance(error, RunError) else error, extra=FILE_ONLY)
-            self.result(status, describe(error)).write()
+            RunDir(self.directory).write_result(self.result(status, describe(error)))
         with suppress(Exception):
             if self.run:
                 self.run.logbook.close(status)
@@ -88,8 +88,8 @@ def _claim(settings: Settings, stack: ExitStack) -> Path:
         directory = create_new(Path("outputs", settings.record.name, f"{datetime.now():%Y-%m-%d_%H-%M-%S}"))
     else:
         directory = Path(settings.directory)
-        require_ours(directory)
-    stack.enter_context(locked(directory))
+        RunDir(directory).require_usable()
+    stack.enter_context(RunDir(directory).locked())
     return directory
 
 
@@ -99,14 +99,16 @@ def session(settings: Settings) -> Iterator[Session]:
     with (
         interruption.listening(),
         joined(str(settings.device), settings.parallel.seconds) as world,
-        repeatable_kernels(world.device),
+        deterministic_kernels(world.device),
         ExitStack() as stack,
     ):
-        directory = world.lead(lambda: _claim(settings, stack))
-        stack.enter_context(logging_to(directory if world.leader else None))
+        directory = world.broadcast_from_rank0(lambda: _claim(settings, stack))
+        stack.enter_context(logging_to(directory if world.is_rank0 else None))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(
-            settings.threads or world.lead(lambda: recorded_threads(directory, world.size)) or torch.get_num_threads()
+            settings.threads
+            or world.broadcast_from_rank0(lambda: recorded_threads(directory, world.size))
+            or torch.get_num_threads()
         )
         current = Session(settings, world, directory, began)
         try:

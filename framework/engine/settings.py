@@ -24,7 +24,7 @@ from framework.optim.gradients import Gradients
 from framework.optim.groups import Factory, Rules
 from framework.parallel import DDP
 from framework.parallel.blocks import COMPILE_MODES
-from framework.parallel.place import Model
+from framework.parallel.parallelize import Model
 from framework.trackers import TensorBoard, Tracker
 
 _RUN_UNITS = ("steps", "epochs", "tokens")
@@ -56,7 +56,7 @@ class Stage:
 
 
 @dataclass
-class Record:
+class Invocation:
     """What the command line knows about a run, and Python callers do not."""
 
     name: str = "run"
@@ -112,7 +112,7 @@ class Settings:
     load_missing: Patterns | None = None
     export_shard_gb: float = 5
     export_hook: Callable[[Any, Path], None] | None = None
-    record: Record = field(default_factory=Record)
+    record: Invocation = field(default_factory=Invocation)
 
     def __post_init__(self) -> None:
         for key, example in _OBJECTS.items():

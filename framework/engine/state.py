@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW
 
 from framework.checkpoint.reader import Checkpoint
-from framework.checkpoint.snapshot import State
+from framework.checkpoint.staging import State
 from framework.checkpoint.weights import ModelState
 from framework.core.errors import require
 from framework.engine.ledger import Outcome

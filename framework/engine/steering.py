@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from framework.checkpoint.store import Checkpoints, steps_in
+from framework.checkpoint.store import CheckpointStore, steps_in
 from framework.core import directives as ask
 from framework.core.errors import ConfigError, RunError
 from framework.engine.run import Run
-from framework.records.terminal import FILE_ONLY
+from framework.terminal.console import FILE_ONLY
 
 log = logging.getLogger(__name__)
 Answers = Sequence[tuple[str, ask.Directive]]
@@ -29,7 +29,7 @@ class Orders:
 
 
 class Steering:
-    def __init__(self, run: Run, checkpoints: Checkpoints):
+    def __init__(self, run: Run, checkpoints: CheckpointStore):
         self.run, self.checkpoints = run, checkpoints
         # What the loop is to do after this step.
         self.save = self.evaluate = False
@@ -118,7 +118,7 @@ class Steering:
             self.run.catalog.select(directive.patterns)
         if isinstance(directive, ask.RollBack):
             self.checkpoints.wait()  # a save in flight adds one and prunes another, and ranks must agree
-            kept = self.run.world.lead(lambda: steps_in(self.checkpoints.directory))
+            kept = self.run.world.broadcast_from_rank0(lambda: steps_in(self.checkpoints.directory))
             if not kept or (directive.step is not None and directive.step not in kept):
                 raise ConfigError(f"There is no such checkpoint. Those kept are of the steps {kept}.")
             return {"rolling back": directive.step}

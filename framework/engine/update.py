@@ -12,14 +12,14 @@ from framework.core import events
 from framework.core.catalog import Patterns
 from framework.core.errors import PeerError, RunError
 from framework.core.loss import Task
-from framework.core.seeds import derive, reseed_for_model
+from framework.core.seeds import derive, reseed_with_device
 from framework.data import AutoAccumulation
-from framework.data.division import Step
+from framework.data.batch_split import StepBatch
 from framework.engine.ledger import Pending
 from framework.engine.run import Run
 from framework.engine.steering import Orders, Steering
 from framework.engine.work import Microbatches
-from framework.optim.buffers import Buffers
+from framework.optim.buffers import BufferBackup
 
 log = logging.getLogger(__name__)
 _NO_ORDERS = Orders()
@@ -30,13 +30,13 @@ class Update:
 
     def __init__(self, run: Run, steering: Steering, wants_attention: Callable[[], bool]):
         self.run, self.steering, self.wants_attention = run, steering, wants_attention
-        self.buffers = Buffers(run.model)
+        self.buffers = BufferBackup(run.model)
         self.order = float(getattr(run.settings.clipping, "norm_type", 2))
         self.attention = False  # some rank wished for it
         self.intact = False  # a step failed, but left no trace on any rank
         self._listening: Collection[type] = ()
 
-    def step(self) -> Step:
+    def step(self) -> StepBatch:
         run = self.run
         self._listening = run.listeners.begin_step()
         if self._listening or run.rates.exhausted or run.ledger.full:
@@ -61,11 +61,11 @@ class Update:
         except Exception as error:  # the other ranks learn of it in the reduction
             if run.layout.lockstep:
                 raise
-            self._batch, self._failure = Step([], 0, False), error
+            self._batch, self._failure = StepBatch([], 0, False), error
         run.spent["data"] += time.perf_counter() - began
         run.listeners.microbatches = len(self._batch.microbatches)
-        place = (run.progress.step, run.layout.data_rank, run.layout.stage)
-        reseed_for_model(derive(run.settings.seed, place), run.world.device)
+        place = (run.progress.step, run.layout.data_rank, run.layout.pipeline_stage)
+        reseed_with_device(derive(run.settings.seed, place), run.world.device)
 
     def __call__(self, task: Task | None = None, only: Patterns | None = None, name: str | None = None) -> None:
         """One update on this step's batch: of `only` some parameters, with metrics under `train/NAME/`."""
@@ -73,7 +73,7 @@ class Update:
         # Under fp16 a sum would overflow, so it is first divided by something that all ranks know.
         factor = run.loss_scale.value / self._batch.size if run.loss_scale and self._batch.size else None
         work, weight = self._backward(task or run.stage.task, factor)
-        divisor = weight / run.layout.averages if run.layout.averages > 1 else weight
+        divisor = weight / run.layout.reduction_divisor if run.layout.reduction_divisor > 1 else weight
         if only is not None:
             gradients.drop(set(run.catalog) - set(run.catalog.select(only, "only")))
         gradients.measure(divisor if factor is None else divisor * factor, self.order)
@@ -85,7 +85,7 @@ class Update:
         ok = gradients.below(-math.inf if orders.skip else math.inf)  # false for NaN, and so for zero weight
         run.optimizers.step(gradients, self._rates, ok)
         if self.buffers:
-            self.buffers.keep_if(ok, run.layout.share)
+            self.buffers.keep_if(ok, run.layout.broadcast)
         if run.loss_scale:
             run.loss_scale.update(gradients.raw_norm)
         advances = self._first and not orders.hold
@@ -113,7 +113,9 @@ class Update:
                 failure = error
             weight, flagged = layout.reduce(work.weight, failure is not None or self.wants_attention())
             self.attention |= flagged
-            troubles = set(run.world.gather(failure and _is_out_of_memory(failure))) - {None} if flagged else ()
+            troubles = (
+                set(run.world.all_gather_object(failure and _is_out_of_memory(failure))) - {None} if flagged else ()
+            )
             if not troubles:
                 return work, weight
             self._abandon()

@@ -79,7 +79,7 @@ def load_source(run: Run) -> None:
 
 def _open(source: str, run: Run) -> tuple[dict[str, Any], dict[str, Any]]:
     """A source's tensors, and the shared state of its checkpoint if it has one. Notes in the run which it was."""
-    run.world.lead(lambda: locate(source))  # so that there is one download
+    run.world.broadcast_from_rank0(lambda: locate(source))  # so that there is one download
     path, run.loaded = locate(source), source
     require(path.resolve() != run.directory.resolve(), "A run cannot be its own source. Did you mean resume=DIR?")
     require(not (path / "sweep.json").exists(), f"{path} is a sweep. Give the directory of one of its runs.")

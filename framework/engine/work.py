@@ -12,7 +12,7 @@ from torch.autograd.graph import _engine_run_backward
 from framework.core.errors import RunError
 from framework.core.events import BackwardDone, BatchReady, LossComputed
 from framework.core.loss import Loss, Microbatch, Task
-from framework.core.trees import constant
+from framework.core.tensors import constant
 from framework.metrics.readings import Reading, take_readings
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def _inspect(node: Any, loss: Loss | None) -> None:
 
 
 class Microbatches:
-    """See `framework.parallel.layout.Work`."""
+    """See `framework.parallel.strategy.Work`."""
 
     def __init__(self, run: Run, parts: list[Microbatch], task: Task, factor: Any, listening: Collection[type]):
         self.run, self.parts, self.task, self.factor, self.listening = run, parts, task, factor, listening

@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
-from framework.records.result import Result
-from framework.records.sweep import score
-from framework.records.terminal import clock, number
+from framework.rundir.result import Result
+from framework.rundir.sweep import score
+from framework.terminal.console import clock, number
 
 _TAIL = 2**14
 _MOST_ROWS = 16

@@ -15,7 +15,7 @@ from framework.config.overrides import parse, quoted, value_of
 from framework.core.errors import require
 from framework.launch.failures import Failure
 from framework.launch.slurm import join_tasks
-from framework.records.terminal import console
+from framework.terminal.console import console
 
 
 def command() -> int | Failure:

@@ -44,7 +44,7 @@ class _Work:
                 forking.stay_forkable()
                 from framework.launch.pool import run_jobs
                 from framework.launch.slots import Slots
-                from framework.records.environment import recorded_threads
+                from framework.rundir.environment import recorded_threads
             snapshot.use(self.code)
             slots, ranks = Slots([job], 1), job.settings["ranks"]
             share = int(os.environ.get("OMP_NUM_THREADS") or slots.cores)  # joblib tells each worker its share

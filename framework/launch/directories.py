@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from framework.core.errors import ConfigError, require
-from framework.records.directory import create_new
+from framework.rundir.directory import create_new
 
 _TIME = re.compile(r"\$\{now:[^}]*\}")
 _ANY_TIME = "<time>"

@@ -11,15 +11,15 @@ from framework.config.job import Job
 from framework.core.errors import ConfigError
 from framework.core.objective import Objective
 from framework.core.timeline import Progress, Timeline
-from framework.data.feed import divide, open_source
+from framework.data.loader import open_source, split_batch
 from framework.distributed.world import World
 from framework.engine.build import make_data
 from framework.engine.plan import batch_arithmetic, length
 from framework.engine.settings import Stage
 from framework.optim import TorchSchedule
 from framework.optim.groups import construct
-from framework.optim.torch_schedule import Driven
-from framework.records.terminal import aligned, console, number
+from framework.optim.torch_schedule import SchedulerDriver
+from framework.terminal.console import aligned, console, number
 
 _WIDTH, _HEIGHT = 60, 5
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -47,7 +47,7 @@ def dry_run(jobs: Mapping[str, Job]) -> int:
             except ConfigError as error:
                 raise ConfigError(f"In the job {title}: {job.located(error)}") from error
             least = degrees["pipeline"] * (degrees["pipeline"] > 1)
-            division = divide(batch_size, settings.accumulation, 0, degrees["replicate"] * degrees["shard"], least)
+            division = split_batch(batch_size, settings.accumulation, 0, degrees["replicate"] * degrees["shard"], least)
             rows[title] = f"batch {batch_arithmetic(division)}; {length(timeline, stage.duration)}"
     console.print(f"{len(jobs)} valid job{'s' * (len(jobs) > 1)}; nothing was trained or written\n{aligned(rows)}")
     for plot, titles in list(plots.items())[:_MOST_PLOTS]:
@@ -69,7 +69,7 @@ def _rates(stage: Stage, timeline: Timeline) -> list[float]:
     if not isinstance(schedule, TorchSchedule):
         curve = schedule.plan(timeline)
         return [(group["lr"] or 0) * curve(point * stride) for point in points]
-    driven, rates = Driven(schedule, [optimizer], Objective()), []
+    driven, rates = SchedulerDriver(schedule, [optimizer], Objective()), []
     driven.replay(None if timeline.total.unit == "tokens" else -(-timeline.end // stride))
     for point in points:
         while driven.steps < point and timeline.total.unit != "tokens":

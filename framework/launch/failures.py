@@ -8,12 +8,11 @@ from datetime import datetime
 from pathlib import Path
 
 from framework.core.errors import EXIT_STATUS, ConfigError, PeerError, RunError, describe
-from framework.core.files import read_rows
 from framework.core.paths import PACKAGE
 from framework.core.secrets import scrub
-from framework.records.directory import locked
-from framework.records.result import Result
-from framework.records.terminal import errors
+from framework.rundir.directory import RunDir
+from framework.rundir.result import Result
+from framework.terminal.console import errors
 
 
 @dataclass
@@ -43,16 +42,16 @@ class Failure:
 
     def record(self, directory: Path) -> None:
         """For a run whose own processes are gone. A directory that someone else holds, or that is done, is left."""
-        with suppress(RunError, OSError), locked(directory):
-            result = Result.read(directory)
+        with suppress(RunError, OSError), RunDir(directory).locked():
+            result = RunDir(directory).read_result()
             if result and result.finished:
                 return
-            steps = (row["step"] for row in read_rows(directory))
+            steps = (row["step"] for row in RunDir(directory).metrics.rows())
             result = result or Result(directory, "failed", max(steps, default=0))
             with (directory / "run.log").open("a", encoding="utf-8") as log:
                 log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} ERROR {self.reason}\n{self.trace}")
             result.status, result.reason = "interrupted" if self.status == "interrupted" else "failed", self.reason
-            result.write()
+            RunDir(result.directory).write_result(result)
 
 
 def _trace(error: BaseException) -> str:

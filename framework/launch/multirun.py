@@ -15,8 +15,8 @@ from framework.core.errors import ConfigError, require, require_choice, require_
 from framework.launch import directories
 from framework.launch.grid import expand
 from framework.launch.sweep import Submission, Sweep, label, validate_all
-from framework.records.directory import locked
-from framework.records.sweep import NAME, SweepFile
+from framework.rundir.directory import RunDir
+from framework.rundir.sweep import NAME, SweepFile
 
 _GRID = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
 
@@ -103,7 +103,7 @@ def multirun(loader: Loader, master: DictConfig, lines: Sequence[str]) -> int:
     existed = directory.exists() and not new
     directory = directories.claim(directory, new)
     try:
-        with locked(directory):
+        with RunDir(directory).locked():
             return _sweep(Sweep(directory, master, options), compose, submissions, lines)
     finally:
         if not existed:

@@ -22,9 +22,9 @@ from framework.core.errors import ConfigError, RunError, require
 from framework.distributed.signals import interruption
 from framework.launch.failures import Failure
 from framework.launch.sweep import Submission, Sweep
-from framework.records.result import Result
-from framework.records.sweep import score
-from framework.records.terminal import console
+from framework.rundir.directory import RunDir
+from framework.rundir.sweep import score
+from framework.terminal.console import console
 
 OURS = "hydra_plugins.framework_launcher.ForkLauncher"
 _SUBMITIT = {
@@ -89,7 +89,7 @@ class _Search:
         return jobs
 
     def outcome(self, job: Job) -> JobReturn:
-        result = Result.read(job.directory)
+        result = RunDir(job.directory).read_result()
         if interruption.reason or result is None or result.status == "interrupted":
             raise _Halt
         if result.status == "failed" and self.sweep.options["fail_fast"]:

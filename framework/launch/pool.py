@@ -20,8 +20,9 @@ from framework.launch.board import Board
 from framework.launch.execute import execute
 from framework.launch.failures import Failure
 from framework.launch.slots import Slots
-from framework.records.result import Result
-from framework.records.terminal import console, errors
+from framework.rundir.directory import RunDir
+from framework.rundir.result import Result
+from framework.terminal.console import console, errors
 
 _REFRESH = 0.25  # seconds
 _REASON = 1000  # characters, which a pipe holds without a reader
@@ -38,7 +39,7 @@ def carry_out(master: DictConfig, job: Job, number: int, parent: Any = None) -> 
     if parent:
         parent.send(outcome.reason[:_REASON])
     outcome.show()
-    recorded = Result.of_job(job.directory)
+    recorded = RunDir(job.directory).result_of_job()
     if recorded is None or recorded.reason != outcome.reason:
         outcome.record(job.directory)
     return outcome.exit_status
@@ -118,7 +119,7 @@ def _result(ended: _Running) -> Result:
     said = None
     with ended.pipe, suppress(EOFError):
         said = ended.pipe.recv() if ended.pipe.poll() else None
-    result = Result.of_job(directory)
+    result = RunDir(directory).result_of_job()
     if result and (result.finished or (said is None and code == result.exit_status)):
         return result
     failure = Failure(

@@ -20,8 +20,9 @@ from framework.launch.board import Board
 from framework.launch.clusters import CLUSTERS
 from framework.launch.failures import Failure
 from framework.launch.sweep import identity
-from framework.records.result import Result
-from framework.records.terminal import console
+from framework.rundir.directory import RunDir
+from framework.rundir.result import Result
+from framework.terminal.console import console
 
 _LARGEST_ARRAY = 1000  # Slurm's default limit
 _TICK = 0.1  # seconds
@@ -137,7 +138,7 @@ class Queued:
 
         for _, job in jobs:
             job.directory = job.directory.absolute()
-            if (earlier := Result.read(job.directory)) and not earlier.finished:
+            if (earlier := RunDir(job.directory).read_result()) and not earlier.finished:
                 (job.directory / "result.json").unlink()  # it would pass for the result of this attempt
         hydra = OmegaConf.masked_copy(self.master, ["hydra"])
         tasks = [Task(hydra, job, number, snapshot.in_use()) for number, job in jobs]
@@ -165,10 +166,10 @@ def _pause(seconds: float) -> None:
 
 def _result(directory: Path, ticket: Ticket, state: str, stopped: bool) -> Result:
     """A job that was killed could not write down how it ended."""
-    result = Result.read(directory)
+    result = RunDir(directory).read_result()
     if result and (result.status != "interrupted" or state in clusters.CLEAN_ENDS + clusters.CUT_SHORT):
         return result
     status = "interrupted" if stopped or state in clusters.CUT_SHORT else "failed"
     reason = f"Job {ticket.id} left no result ({state}). Its output is in {ticket.log}"
     Failure(status, reason).record(directory)
-    return Result.read(directory) or Result(directory, status, reason=reason)
+    return RunDir(directory).read_result() or Result(directory, status, reason=reason)

@@ -21,7 +21,7 @@ from framework.config.job import Job
 from framework.distributed.signals import ending, held_back, interruption
 from framework.launch import forking, snapshot
 from framework.launch.failures import Failure
-from framework.records.environment import usable_cores
+from framework.rundir.environment import usable_cores
 
 _LAST_WORDS = 0.5  # seconds for rank 0 to close its logs after another has failed
 

@@ -15,8 +15,8 @@ from framework.config.tree import COMMAND_LINE
 from framework.core.errors import require
 from framework.launch import directories, forking, hydra_job
 from framework.launch.failures import Failure
-from framework.records.directory import require_ours
-from framework.records.terminal import console, errors, summary
+from framework.rundir.directory import RunDir
+from framework.terminal.console import console, errors, summary
 
 
 def run(loader: Loader, master: DictConfig, lines: Sequence[str]) -> int | Failure:
@@ -33,7 +33,7 @@ def run(loader: Loader, master: DictConfig, lines: Sequence[str]) -> int | Failu
             job.rewind = int(named[1])
     leader = os.environ.get("RANK", "0") == "0"
     if not new:
-        require_ours(job.directory)
+        RunDir(job.directory).require_usable()
         job.changes = reconcile(job.directory, job.settings, rewinding=job.rewind is not None)
         for line in job.changes.lines if leader else ():
             console.print(line)
@@ -93,4 +93,4 @@ def _claim_together(job: Job) -> Path:
     device = choose_device(str(job.values()["device"]))
     timeout = DDP(timeout=job.values()["parallel"].get("timeout", DDP.timeout)).seconds
     connect(device, timeout)
-    return World(device, timeout).lead(lambda: directories.claim(job.directory, True))
+    return World(device, timeout).broadcast_from_rank0(lambda: directories.claim(job.directory, True))

@@ -7,7 +7,7 @@ import torch
 
 from framework.config.job import Job
 from framework.core.errors import require
-from framework.records.environment import usable_cores
+from framework.rundir.environment import usable_cores
 
 
 class Slots:

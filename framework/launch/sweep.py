@@ -15,9 +15,9 @@ from framework.core.git import git_state
 from framework.distributed.signals import interruption
 from framework.launch import forking, snapshot
 from framework.launch.grid import MOST_JOBS, folder_name
-from framework.records.result import Result
-from framework.records.sweep import NAME, Entry, SweepFile
-from framework.records.terminal import console
+from framework.rundir.directory import RunDir
+from framework.rundir.sweep import NAME, Entry, SweepFile
+from framework.terminal.console import console
 
 CODE = ".code"
 Submission = tuple[Job, dict[str, Any]]  # a job, and its swept values
@@ -150,7 +150,11 @@ class Sweep:
             self.outside.run(numbered, self.options)
 
     def statuses(self) -> set[str]:
-        results = (Result.of_job(job.directory) for job in self.asked.values() if job.directory not in self._unfinished)
+        results = (
+            RunDir(job.directory).result_of_job()
+            for job in self.asked.values()
+            if job.directory not in self._unfinished
+        )
         return {*self._unfinished.values(), *(result.status if result else "interrupted" for result in results)}
 
     def _report_is_stale(self) -> bool:

@@ -22,8 +22,8 @@ from framework.core.errors import EXIT_STATUS, RunError
 from framework.distributed.signals import interruption
 from framework.launch import forking, hydra_job, slurm, snapshot
 from framework.launch.failures import Failure
-from framework.records.result import Result
-from framework.records.terminal import console
+from framework.rundir.directory import RunDir
+from framework.terminal.console import console
 
 _LAST_WORDS = 1  # seconds for a rank that has failed to say why
 
@@ -87,7 +87,7 @@ class Task:
 
     def _was_displaced(self, place: Any) -> bool:
         """By pre-emption or the time limit, and not by the user."""
-        result = Result.read(self.job.directory)
+        result = RunDir(self.job.directory).read_result()
         reason = interruption.reason or (result and result.reason)  # the signal may have reached only another rank
         if place.cluster != "slurm":
             return reason == place._usr_sig().name

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from framework.records.environment import installation
+from framework.rundir.environment import installation
 
 _NEEDS_NO_COMPILER = {"torch.optim.AdamW", "torch.optim.Adam", "torch.optim.SGD", "framework.optim.Muon"}
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from framework.core.errors import RunError
 from framework.core.loss import Loss, Max, Mean, Min, Sum
-from framework.core.trees import read_numbers
+from framework.core.tensors import read_numbers
 
 # The name, the kind, the value, and the weight of a mean. Of a torchmetrics object, its state and itself.
 Reading = tuple[str, str, Any, Any]

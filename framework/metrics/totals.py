@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from framework.core.errors import RunError
-from framework.core.trees import map_tensors
+from framework.core.tensors import map_tensors
 from framework.distributed.world import World
 from framework.metrics.readings import Reading
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from framework.core.trees import flatten, scatter
+from framework.core.tensors import flatten, scatter
 
 
-class Buffers:
+class BufferBackup:
     """Covers the buffers in the model's state dict. They are copied end to end, a few kernels a step."""
 
     def __init__(self, model: nn.Module):

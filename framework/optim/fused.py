@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW
 
-from framework.core.trees import local
+from framework.core.tensors import local
 from framework.optim.groups import Group
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
 
-from framework.core.catalog import Entry
-from framework.core.trees import constant, local
+from framework.core.catalog import ParameterInfo
+from framework.core.tensors import constant, local
 from framework.distributed.world import World
 from framework.optim.groups import Group
 
@@ -92,8 +92,8 @@ class Gradients:
         if self.counts is None:
             return norms
         if math.isinf(self._order):  # a maximum over ranks may lose a NaN
-            return self.world.max(norms.nan_to_num(math.inf, math.inf))
-        return (self.world.sum(norms.double() ** self._order) ** (1 / self._order)).to(self.dtype)
+            return self.world.all_reduce_max(norms.nan_to_num(math.inf, math.inf))
+        return (self.world.all_reduce(norms.double() ** self._order) ** (1 / self._order)).to(self.dtype)
 
     def below(self, bound: float) -> Tensor:
         return torch.lt(self.norm, self._constant(bound))
@@ -125,7 +125,7 @@ class Gradients:
         self.divisors[group] = None
         return tensors
 
-    def drop(self, entries: Collection[Entry]) -> None:
+    def drop(self, entries: Collection[ParameterInfo]) -> None:
         """Leave parameters out of this update, and of its norm."""
         for entry in entries:
             entry.parameter.grad = None
@@ -133,11 +133,11 @@ class Gradients:
         if all(divisor is self._divisor for divisor in self.divisors):
             self._measure()
 
-    def divisor_of(self, entry: Entry) -> Any:
+    def divisor_of(self, entry: ParameterInfo) -> Any:
         divisor = next(d for group, d in zip(self.groups, self.divisors) if group.name == entry.group)
         return 1.0 if divisor is None else divisor
 
-    def scaled(self, entry: Entry) -> Tensor | None:
+    def scaled(self, entry: ParameterInfo) -> Tensor | None:
         gradient = entry.parameter.grad
         return None if gradient is None else gradient / float(self.divisor_of(entry))
 

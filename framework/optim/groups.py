@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from framework.core.catalog import KINDS, Catalog, Entry, as_list
+from framework.core.catalog import KINDS, Catalog, ParameterInfo, as_list
 from framework.core.errors import ConfigError, nearest, require, require_choice
 
 Factory = Callable[..., Optimizer]
@@ -24,7 +24,7 @@ class Group:
     name: str  # the rules that apply, joined by +, or "default"
     optimizer: Optimizer
     index: int
-    entries: list[Entry]  # held by this rank
+    entries: list[ParameterInfo]  # held by this rank
     parameters: list[nn.Parameter]
 
     @property
@@ -86,7 +86,7 @@ def build_groups(catalog: Catalog, optimizer: Factory | Optimizer, rules: Rules)
     check_rules(optimizer, rules)
     active = {name: rule for name, rule in rules.items() if rule is not None}
     selected = {name: _select(catalog, name, rule) for name, rule in active.items()}
-    members: dict[tuple[str, ...], list[Entry]] = {}
+    members: dict[tuple[str, ...], list[ParameterInfo]] = {}
     for entry in catalog:
         entry.group = None
     for entry in trainable:
@@ -94,7 +94,7 @@ def build_groups(catalog: Catalog, optimizer: Factory | Optimizer, rules: Rules)
         entry.group = "+".join(names) or "default"
         members.setdefault(names, []).append(entry)
 
-    planned: dict[Factory, list[tuple[str, list[Entry], dict[str, Any]]]] = {}
+    planned: dict[Factory, list[tuple[str, list[ParameterInfo], dict[str, Any]]]] = {}
     for names in sorted(members, key=lambda names: [list(active).index(name) for name in names]):
         settings = {key: value for name in names for key, value in active[name].items()}
         factory = settings.get("optimizer") or optimizer
@@ -109,7 +109,7 @@ def build_groups(catalog: Catalog, optimizer: Factory | Optimizer, rules: Rules)
     return groups
 
 
-def _select(catalog: Catalog, name: str, rule: Mapping[str, Any]) -> set[Entry]:
+def _select(catalog: Catalog, name: str, rule: Mapping[str, Any]) -> set[ParameterInfo]:
     """Those that `match` names or that are of one of the `kinds`. With neither, the name is the pattern."""
     kinds = as_list(rule.get("kinds"))
     patterns = rule.get("match", None if kinds else str(name))

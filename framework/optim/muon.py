@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from framework.core.trees import local, region, whole
+from framework.core.tensors import local, region, whole
 
 _BATCH_ELEMENTS = 2**24
 

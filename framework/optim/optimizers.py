@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from framework.core.errors import require
-from framework.core.trees import constant, is_sharded, local
+from framework.core.tensors import constant, is_sharded, local
 from framework.optim.fused import Fused, can_fuse
 from framework.optim.gradients import Gradients
 from framework.optim.groups import Group

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.core.errors import require, require_choice, require_count, require_positive
-from framework.core.trees import map_tensors
+from framework.core.tensors import map_tensors
 
 DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -28,7 +28,7 @@ class TorchSchedule:
         require_choice("scheduler.step_on", self.step_on, ["step", "epoch"])
 
 
-class Driven:
+class SchedulerDriver:
     """Running torch schedulers. Their state is never stored, but replayed, so a new rate or length applies."""
 
     def __init__(self, schedule: TorchSchedule, optimizers: list[Optimizer], objective: Objective):

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from framework.core.errors import RunError, require
-from framework.core.trees import fill
+from framework.core.tensors import fill
 
 _LARGE = 2**20  # bytes; smaller tensors stay in memory
 _PREFIX = "framework-weights-"

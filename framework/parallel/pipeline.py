@@ -19,11 +19,11 @@ from framework.core.errors import require
 from framework.core.loss import Task
 from framework.distributed.world import World
 from framework.parallel.deferred import Deferred, tensor_names
-from framework.parallel.layout import Work
+from framework.parallel.fsdp import unshardable
 from framework.parallel.options import DDP
 from framework.parallel.sharded import Sharded
 from framework.parallel.stages import Stages, even_points
-from framework.parallel.units import unshardable
+from framework.parallel.strategy import Work
 
 
 class Pipelined(Sharded):
@@ -39,12 +39,12 @@ class Pipelined(Sharded):
             f"{ranks} ranks needs {'a multiple of ' * interleaved}{ranks}.",
         )
         self.stages = Stages(model, blocks, [str(point) for point in points], world.device)
-        self.mine = range(self.stage, self.stages.count, ranks)
-        self.least_microbatches = ranks
+        self.mine = range(self.pipeline_stage, self.stages.count, ranks)
+        self.min_microbatches = ranks
         self.group = self.mesh["pipeline"].get_group()
         self.wire = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
         self._holders = self._find_holders()
-        self.borrowed = {name for name, holders in self._holders.items() if holders[0] != self.stage}
+        self.borrowed = {name for name, holders in self._holders.items() if holders[0] != self.pipeline_stage}
         self._tied = self._group_tied()
         self._schedule: Any = None
         self.room = self._count = 0  # what it was built for: the vector's length, and the number of microbatches
@@ -75,10 +75,14 @@ class Pipelined(Sharded):
             for holders in sorted(set(tied.values()))
             if len(holders) > 1
         }
-        return {name: groups[holders] for name, holders in tied.items() if holders in groups and self.stage in holders}
+        return {
+            name: groups[holders]
+            for name, holders in tied.items()
+            if holders in groups and self.pipeline_stage in holders
+        }
 
     def _held(self) -> set[str]:
-        return {name for name in tensor_names(self.model) if self.stage in self._holders[name]}
+        return {name for name in tensor_names(self.model) if self.pipeline_stage in self._holders[name]}
 
     def _shard(self, blocks: dict[str, nn.Module]) -> None:
         """Each module that a stage calls is a unit. A parameter that is used outside its module stays whole."""

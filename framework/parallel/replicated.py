@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from framework.distributed.world import World
-from framework.parallel.layout import Holder, Layout, Work
+from framework.parallel.strategy import Holder, ParallelStrategy, Work
 
 
-class Replicated(Layout):
+class Replicated(ParallelStrategy):
     """Gradients that fill several buckets go through torch's DDP, which sends them during backward.
 
     With one bucket there is nothing to overlap. Then gradients, weight and flag travel in a single
@@ -32,11 +32,11 @@ class Replicated(Layout):
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         sparse = sparse_parameters(self.model)
         large = sum(parameter.nbytes for parameter in trainable) > self.bucket_mb * 2**20
-        self._ddp, self._overlap, self.averages = None, overlap, 1
+        self._ddp, self._overlap, self.reduction_divisor = None, overlap, 1
         if large and not sparse and all(parameter.grad_dtype == parameter.dtype for parameter in trainable):
-            self._ddp, self.averages = self._wrap(trainable[0]), self.world.size
+            self._ddp, self.reduction_divisor = self._wrap(trainable[0]), self.world.size
         else:
-            self._packet = Packet([p for p in trainable if p not in sparse], self.world)
+            self._packet = FlatBucket([p for p in trainable if p not in sparse], self.world)
             self._sparse = [parameter for parameter in trainable if parameter in sparse]
 
     def _wrap(self, like: Tensor) -> nn.Module:
@@ -79,11 +79,11 @@ class Replicated(Layout):
         total, flag = sum_with_flag(self.world, on_device([weight], self.world.device), flag)
         return total[0], flag
 
-    def share(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor) -> Tensor:
         dist.broadcast(tensor, 0)
         return tensor
 
-    def writes(self, name: str, tensor: Tensor) -> bool:
+    def owns(self, name: str, tensor: Tensor) -> bool:
         return zlib.crc32(name.encode()) % self.world.size == self.world.rank
 
 
@@ -99,7 +99,7 @@ class _Anchored(Holder):
         return compute() + self.anchor
 
 
-class Packet:
+class FlatBucket:
     """One buffer for all gradients, a mark for each one present, the weight and the flag."""
 
     def __init__(self, parameters: list[nn.Parameter], world: World):
@@ -145,10 +145,10 @@ def on_device(values: list[Any], device: torch.device) -> Tensor:
 def sum_with_flag(world: World, tensor: Tensor, flag: bool) -> tuple[Tensor, bool]:
     """On a CPU the flag rides in the tensor's last place. From a GPU, reading it back would stall the loop."""
     if not tensor.is_cpu:
-        return world.sum(tensor), any(world.gather(flag))
+        return world.all_reduce(tensor), any(world.all_gather_object(flag))
     place = tensor[-1:].numpy()
     place[0] = flag
-    return world.sum(tensor), bool(place[0])
+    return world.all_reduce(tensor), bool(place[0])
 
 
 def sparse_parameters(model: nn.Module) -> set[nn.Parameter]:

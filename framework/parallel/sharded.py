@@ -11,14 +11,14 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from framework.core.errors import RunError
 from framework.core.loss import Task
-from framework.core.trees import flatten, is_sharded, local, scatter
+from framework.core.tensors import flatten, is_sharded, local, scatter
 from framework.distributed.world import World, polite_threads
 from framework.parallel.deferred import Deferred, tensor_names
-from framework.parallel.layout import Holder, Layout, Work
+from framework.parallel.fsdp import Units, unshardable, uses
 from framework.parallel.options import AXES, DDP
 from framework.parallel.replicated import on_device, sparse_parameters, sum_gradient, sum_with_flag
+from framework.parallel.strategy import Holder, ParallelStrategy, Work
 from framework.parallel.tensor import divide_layers
-from framework.parallel.units import Units, unshardable, uses
 
 _SMALLEST_BLOCK = 2**16  # parameters; a smaller block that was not asked for is gathered with the rest
 _MOST_CHECKS = 10  # steps; behind a layer that starts at zero, the first gradients are zero and show nothing
@@ -26,7 +26,7 @@ _MOST_CHECKS = 10  # steps; behind a layer that starts at zero, the first gradie
 _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # public from torch 2.14
 
 
-class Sharded(Layout):
+class Sharded(ParallelStrategy):
     lockstep = True
 
     def __init__(self, model: nn.Module, world: World, options: DDP, gradient_dtype: torch.dtype | None):
@@ -38,10 +38,10 @@ class Sharded(Layout):
             _set_timeout(world.timeout, self.mesh.get_group(axis))
         self.place = {axis: self.mesh.get_local_rank(axis) for axis in AXES}
         self.description = " × ".join(f"{axis} {degree}" for axis, degree in self.degrees.items() if degree > 1)
-        self.data_ranks = self.averages = self.degrees["replicate"] * self.degrees["shard"]
+        self.data_ranks = self.reduction_divisor = self.degrees["replicate"] * self.degrees["shard"]
         self.data_rank = self.place["replicate"] * self.degrees["shard"] + self.place["shard"]
-        self.stage = self.place["pipeline"]
-        self.reports = self.place["tensor"] == 0 and self.stage == self.degrees["pipeline"] - 1
+        self.pipeline_stage = self.place["pipeline"]
+        self.reports_loss = self.place["tensor"] == 0 and self.pipeline_stage == self.degrees["pipeline"] - 1
         lines = self.mesh.mesh.movedim(-1, 1).reshape(-1, self.data_ranks).tolist()
         self.data_group = dist.new_subgroups_by_enumeration(lines, world.timeout)[0]
         data_mesh = self.mesh["replicate", "shard"] if self.degrees["replicate"] > 1 else self.mesh["shard"]
@@ -59,7 +59,7 @@ class Sharded(Layout):
         deferred.materialise(self.world.device, self._held())
         self._names = {parameter: name for name, parameter in self.model.named_parameters()}
         self._sparse = sparse_parameters(self.model)
-        self.counts = {p for p, name in self._names.items() if self.writes(name, p)}.__contains__
+        self.counts = {p for p, name in self._names.items() if self.owns(name, p)}.__contains__
         for parameter in self._names if self.gradient_dtype else ():
             if "shard" not in _axes(parameter):
                 parameter.grad_dtype = self.gradient_dtype
@@ -96,7 +96,7 @@ class Sharded(Layout):
         marks = [p in self.units.used if "shard" in _axes(p) else p.grad is not None for p in self._names]
         self.units.used.clear()
         reached = self.units.take_reached() if self.degrees["pipeline"] == 1 else []  # stages follow one trace
-        packed = on_device([weight if self.reports else 0, *marks, *reached], self.world.device)
+        packed = on_device([weight if self.reports_loss else 0, *marks, *reached], self.world.device)
         packed, flag = sum_with_flag(self.world, packed, flag)
         if not all(mark or p.is_meta or not p.requires_grad for p, mark in zip(self._names, marks)):
             self.units.check_reached(reached, (packed[1 + len(marks) :] / self.world.size).tolist())
@@ -145,7 +145,7 @@ class Sharded(Layout):
             for parameter, name in self._names.items()
             if parameter.grad is not None and "tensor" not in _axes(parameter)
         }
-        views = self.world.gather(((self.stage, self.data_rank), norms))
+        views = self.world.all_gather_object(((self.pipeline_stage, self.data_rank), norms))
         seen = [norm for _, theirs in views for norm in theirs.values()]
         if not all(norm < torch.inf for norm in seen):  # a step that overflowed shows nothing
             return
@@ -164,14 +164,14 @@ class Sharded(Layout):
         self.units.end_pass()
         return result
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         self.units.reshard()
 
-    def share(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor) -> Tensor:
         dist.broadcast(tensor, group=self.data_group, group_src=0)
         return tensor
 
-    def writes(self, name: str, tensor: Tensor) -> bool:
+    def owns(self, name: str, tensor: Tensor) -> bool:
         divided = _axes(tensor)
         first = all(self.place[axis] == 0 for axis in ("replicate", "shard", "tensor") if axis not in divided)
         return first and name not in self.borrowed

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from framework.core.errors import ConfigError, RunError, nearest, require
 from framework.core.seeds import random_state
 from framework.core.tasks import call
-from framework.core.trees import map_tensors
+from framework.core.tensors import map_tensors
 from framework.parallel.deferred import tensor_names
 
 _RANDOM = re.compile(r"^rand|dropout|bernoulli|^normal_?$|uniform|multinomial|poisson|^exponential|gumbel")

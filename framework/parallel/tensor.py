@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from framework.core.catalog import find_modules
 from framework.core.errors import require
-from framework.core.trees import is_sharded
+from framework.core.tensors import is_sharded
 from framework.parallel.deferred import tensor_names
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from framework.core.errors import EXIT_STATUS, ConfigError, RunError, require
 from framework.core.files import write_text
-from framework.records.terminal import errors
 from framework.report.find import find_runs
 from framework.report.page import page
 from framework.report.ranking import Comparison
 from framework.report.tables import announce, show
+from framework.terminal.console import errors
 
 
 def _report(directories: list[Path], output: Path | None) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from framework.core.errors import RunError, require
-from framework.records.sweep import NAME, SweepFile
 from framework.report.runs import Run, is_run, read_run
+from framework.rundir.sweep import NAME, SweepFile
 
 
 def find_runs(directories: Sequence[Path]) -> list[Run]:

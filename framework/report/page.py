@@ -6,12 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from framework.core.files import to_json
-from framework.records.terminal import number
 from framework.report import tables
 from framework.report.figures import COLOURS, Figure, colour
 from framework.report.plots import Plots
 from framework.report.ranking import Comparison, Configuration, text
 from framework.report.tables import Table
+from framework.terminal.console import number
 
 # The browser itself then refuses any request to the network.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"

@@ -10,10 +10,10 @@ from framework.config.stored import read_config, settings_of
 from framework.config.tree import flat
 from framework.core.errors import RunError, describe
 from framework.core.objective import Objective
-from framework.records.directory import is_live
-from framework.records.result import Result
-from framework.records.sweep import Entry, ranked_best, score
 from framework.report.history import History, is_finite
+from framework.rundir.directory import RunDir
+from framework.rundir.result import Result
+from framework.rundir.sweep import Entry, ranked_best, score
 
 _SIGNS = ("environment.json", "metrics.jsonl", "result.json", "run.log")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -88,7 +88,7 @@ def _holds(path: Path, config: dict[str, Any]) -> bool:
 
 
 def _read_outcome(run: Run) -> None:
-    result = Result.read(run.directory) or _so_far(run)
+    result = RunDir(run.directory).read_result() or _so_far(run)
     run.status, run.reason, run.step = result.status, str(result.reason or ""), int(result.step)
     run.metrics = {name: value if is_finite(value) else None for name, value in result.metrics.items()}
     settings = run.settings
@@ -108,6 +108,6 @@ def _so_far(run: Run) -> Result:
     history = History(run.directory)
     latest: dict[str, Any] = {name: curve[-1][1] for name, curve in history.curves.items()}
     step = max((curve[-1][0] for curve in history.curves.values()), default=0)
-    if is_live(run.directory):
+    if RunDir(run.directory).is_live():
         return Result(run.directory, "running", step, latest)
     return Result(run.directory, "killed", step, latest, reason="it ended without writing a result")

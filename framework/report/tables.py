@@ -6,9 +6,9 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from framework.records.terminal import console, number
 from framework.report.ranking import Comparison, Ranking, text
 from framework.report.runs import Run
+from framework.terminal.console import console, number
 
 Table = list[list[str]]  # the first row is the header
 _MOST_ROWS = 15

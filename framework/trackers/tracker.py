@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from framework.core.files import read_rows
 from framework.core.loss import Histogram
+from framework.rundir.directory import RunDir
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Tracking:
 
     def history(self) -> Iterator[dict[str, Any]]:
         """The rows logged up to `step`."""
-        return read_rows(self.directory)
+        return RunDir(self.directory).metrics.rows()
 
 
 class Tracker:

@@ -36,7 +36,7 @@ def main():
 
     torch.set_num_threads(1)  # contenders are forked from this process, so it must start no threads
     versions = [f"{name} {import_module(name).__version__}" for name in ("torch", "accelerate", "lightning")]
-    from framework.records.environment import installation
+    from framework.rundir.environment import installation
     from tests.benchmarks.harness import Options
 
     cpu = installation()["cpu"]

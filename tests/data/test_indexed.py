@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from framework import ConfigError, Data, Pad, RunError, mix
 from framework.data import FixedAccumulation, MicroBatchAccumulation, Text, Tokens, vocabulary_size
 from framework.data.collate import collate
-from framework.data.feed import divide
 from framework.data.indexed import Indexed
+from framework.data.loader import split_batch
 from framework.data.order import permute
 from tests.jobs import Tagger, assert_weights, classifying, plain_loop, sequences, tagging
 from tests.processes import on_ranks
@@ -20,7 +20,7 @@ from tests.processes import on_ranks
 def steps(dataset, count, batch_size=4, seed=0, division=None, start=(0, 0), **options):
     """Each step as its real microbatches."""
     source = Indexed(dataset, Data(dataset, batch_size=batch_size, **options), seed, "data.train")
-    stream = source.steps(division or divide(batch_size, FixedAccumulation(), 0, 1), *start)
+    stream = source.steps(division or split_batch(batch_size, FixedAccumulation(), 0, 1), *start)
     found = [[part.batch for part in next(stream).microbatches if not part.filler] for _ in range(count)]
     stream.close()
     return found
@@ -59,7 +59,7 @@ def test_any_division_gives_each_example_to_one_rank(seed):
         "sizes": lambda _, chosen: [i**2 % 17 for i in chosen],
     }
     count, least = -(-length // batch_size), draw.choice([0, 0, 3])
-    divisions = [divide(batch_size, accumulation, rank, ranks, least) for rank in range(ranks)]
+    divisions = [split_batch(batch_size, accumulation, rank, ranks, least) for rank in range(ranks)]
     shares = [steps(range(length), count, division=division, **options) for division in divisions]
     for whole, parts in zip(indices(range(length), count, batch_size=batch_size), zip(*shares)):
         microbatches = [part.tolist() for share in parts for part in share]
@@ -70,7 +70,7 @@ def test_any_division_gives_each_example_to_one_rank(seed):
 
 def test_a_short_batch_is_not_cut_into_single_examples():
     for rank in range(3):
-        parts = steps(range(29), 2, 24, division=divide(24, FixedAccumulation(4), rank, 3))[1]
+        parts = steps(range(29), 2, 24, division=split_batch(24, FixedAccumulation(4), rank, 3))[1]
         assert all(len(part) >= 2 for part in parts)
 
 
@@ -167,7 +167,7 @@ def test_balancing_evens_out_the_work_and_keeps_the_update():
     for balance in (False, True):
         options = {"batch_size": 64, "balance": balance, "sizes": lambda _, chosen: sizes[chosen]}
         shares = [
-            indices(range(6400), 100, division=divide(64, FixedAccumulation(2), rank, 4), **options)
+            indices(range(6400), 100, division=split_batch(64, FixedAccumulation(2), rank, 4), **options)
             for rank in range(4)
         ]
         totals = np.array([[sizes[step].sum() for step in share] for share in shares])

@@ -22,7 +22,7 @@ from framework.checkpoint import manifest, store
 from framework.checkpoint.codec import decode, encode
 from framework.checkpoint.reader import Checkpoint
 from framework.core.errors import DamagedFileError
-from framework.core.trees import local
+from framework.core.tensors import local
 from framework.parallel import DDP, FSDP
 from tests.engine.test_evaluation import scripted
 from tests.jobs import InterruptAt, assert_weights, classifying, network, points, result, saved_steps, weights

@@ -98,7 +98,7 @@ def test_a_warm_up_longer_than_the_run_is_refused_before_training(tmp_path):
 
 
 def test_the_table_on_the_device_is_refilled(monkeypatch):
-    monkeypatch.setattr("framework.optim.rates.WINDOW", 3)
+    monkeypatch.setattr("framework.optim.learning_rates.WINDOW", 3)
     examples = sequences(4)
     tagging(examples, 2, 10, scheduler=Schedule(0.1).then("rest", to=1), log_every=50).run()
     assert_weights("run", plain_loop(Tagger, examples, 2, 10, multiplier=lambda step: 0.1 + 0.09 * step)[0], 1e-11)

@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 from framework import RunError
-from framework.core.seeds import seed_as_scripts_do
-from framework.core.trees import whole
+from framework.core.seeds import seed_everything
+from framework.core.tensors import whole
 from framework.distributed.world import World
 from framework.parallel import FSDP
 from framework.parallel.deferred import Deferred, tensor_names
-from framework.parallel.place import place
+from framework.parallel.parallelize import parallelize
 from tests.processes import on_ranks
 
 WIDTH = 513  # large enough to go into a file
@@ -50,12 +50,12 @@ class Awkward(nn.Module):
 
 
 def test_every_bit_agrees_whatever_the_constructor_does():
-    seed_as_scripts_do(0)
+    seed_everything(0)
     expected, following = Awkward(), torch.rand(1)
 
     def build():
-        seed_as_scripts_do(0)
-        model = place(Awkward, World(torch.device("cpu")), FSDP(), lambda model: None, None, False).model
+        seed_everything(0)
+        model = parallelize(Awkward, World(torch.device("cpu")), FSDP(), lambda model: None, None, False).model
         assert model.head.weight is model.layers[5].weight
         assert len(model.aliased.to_local()) == WIDTH // 3
         assert torch.equal(torch.rand(1), following) and torch.equal(model.view, expected.view)

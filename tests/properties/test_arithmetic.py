@@ -12,7 +12,7 @@ from framework.checkpoint.keys import map_keys
 from framework.core.duration import Duration
 from framework.core.timeline import Interval, Progress, Timeline
 from framework.data import FixedAccumulation, MicroBatchAccumulation
-from framework.data.feed import divide
+from framework.data.loader import split_batch
 
 UNITS = {"steps": 1, "epoch": 1, "%": 1, "tokens": 1, "s": 1, "min": 60, "hours": 3600, "d": 86400}
 
@@ -98,7 +98,7 @@ def test_a_batch_of_any_size_is_divided_evenly_and_a_pipeline_is_kept_full(draw)
         batch_size, ranks, least = draw.randint(1, 200), draw.randint(1, 9), draw.choice([0, 0, 2, 4])
         accumulation = draw.choice([FixedAccumulation, MicroBatchAccumulation])(draw.randint(1, 9))
         size = draw.choice([batch_size, draw.randint(1, batch_size)])
-        divisions = [divide(batch_size, accumulation, rank, ranks, least) for rank in range(ranks)]
+        divisions = [split_batch(batch_size, accumulation, rank, ranks, least) for rank in range(ranks)]
         shares = [division.slices(size) for division in divisions]
         parts = [range(size)[part] for share in shares for part in share if part]
         assert sorted(index for part in parts for index in part) == list(range(size))

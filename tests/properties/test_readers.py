@@ -13,11 +13,12 @@ from framework import ConfigError, Loss, Max, RunError
 from framework.checkpoint import manifest
 from framework.checkpoint.reader import Checkpoint
 from framework.core.errors import DamagedFileError
-from framework.records.mailbox import Mailbox
-from framework.records.result import Result
-from framework.records.sweep import SweepFile, score
-from framework.records.terminal import summary
 from framework.report import conclude
+from framework.rundir.directory import RunDir
+from framework.rundir.mailbox import Mailbox
+from framework.rundir.result import Result
+from framework.rundir.sweep import SweepFile, score
+from framework.terminal.console import summary
 from tests.engine.test_checkpoints import resign
 from tests.jobs import InterruptAt, classifying
 from tests.properties.fuzz import mutations, read_all, spoil
@@ -90,7 +91,7 @@ def test_numpys_numbers_are_not_taken_for_damage():
 
     short(task=task, duration=4, log_every=2, callbacks=[InterruptAt(3)]).run()
     short(task=task, duration=4, log_every=2).run()
-    assert Result.read(Path("run")).metrics["val/top"] == 0.5
+    assert RunDir(Path("run")).read_result().metrics["val/top"] == 0.5
 
 
 def test_control_requests(draw):
@@ -132,7 +133,7 @@ def test_the_journal_of_changes(draw):
 
 def test_the_result(draw):
     def show():
-        result = Result.read(Path("run"))
+        result = RunDir(Path("run")).read_result()
         summary(result), score(result, {}), result.exit_status
 
     short().run()
@@ -141,9 +142,9 @@ def test_the_result(draw):
 
 
 def test_a_later_format_of_result_is_not_taken_for_damage():
-    Result(Path(), "completed", format=2).write()
+    RunDir(Path()).write_result(Result(Path(), "completed", format=2))
     with pytest.raises(ConfigError, match="has format 2; this version reads format 1"):
-        Result.read(Path())
+        RunDir(Path()).read_result()
 
 
 def test_the_list_of_jobs(draw):

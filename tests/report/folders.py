@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from framework.config.stored import settings_of
-from framework.records.sweep import Entry, SweepFile
+from framework.rundir.sweep import Entry, SweepFile
 
 
 def write_run(path, loss=None, config=None, rows=(), status="completed", last=None, metric="val/loss", reason=None):

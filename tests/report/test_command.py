@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from framework.records.directory import locked
+from framework.rundir.directory import RunDir
 from tests.jobs import classifying, result, rows
 from tests.report.folders import Page, printed_rows, write_run, write_sweep
 
@@ -16,7 +16,7 @@ def test_every_kind_of_unfinished_job_is_listed(report):
     write_sweep("s", [({"seed": seed}, outcome) for seed, outcome in enumerate(outcomes)])
     with Path("s/job1/metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "val/lo')
-    with locked(Path("s/job0")):
+    with RunDir(Path("s/job0")).locked():
         output = report("s")
     assert {row["run"]: (row["status"], row["step"], row["so far"]) for row in printed_rows(output, "Not ranked")} == {
         "job0": ("running", "4", "val/loss 0.6"),

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from framework import Set
-from framework.records.mailbox import Mailbox
+from framework.rundir.mailbox import Mailbox
 from tests.jobs import assert_weights, classifying, result, rows, saved_steps
 from tests.processes import FORK, Command, cli, on_ranks
 from tests.steering.scripts import at, calling, killed_at

@@ -10,9 +10,9 @@ from typing import Any
 
 from framework.core.errors import ConfigError, DamagedFileError
 from framework.core.files import read_object, write_text
-from framework.core.forms import check
 from framework.core.objective import Objective
-from framework.records.result import Result
+from framework.core.schema import check_schema
+from framework.rundir.result import Result
 
 FORMAT = 1
 NAME = "sweep.json"
@@ -47,7 +47,7 @@ class SweepFile:
         content = read_object(directory / NAME)
         if (found := content.pop("format", None)) != FORMAT:
             raise ConfigError(f"{directory} has format {found!r}; this version reads format {FORMAT}.")
-        check(content, _FORM, directory / NAME)
+        check_schema(content, _FORM, directory / NAME)
         jobs = [Entry(**{key: job[key] for key in _JOB}) for job in content["jobs"]]
         if len({job.name for job in jobs if SAFE_NAME.fullmatch(job.name)}) < len(jobs):
             raise DamagedFileError(f"{directory / NAME} does not give each job a folder of its own in the sweep.")

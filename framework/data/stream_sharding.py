@@ -13,8 +13,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
 from framework.core.seeds import GENERATORS, derive, random_state, reseed
+from framework.data.batch_split import BatchSplit, filler
 from framework.data.collate import collate as default_collate
-from framework.data.division import Division, filler
 
 # A microbatch as it travels from a worker: the batch, its size, and whether it is a filler.
 Part = tuple[Any, int, bool]
@@ -75,7 +75,7 @@ class Reader:
 
 class _Copy(IterableDataset[Any]):
     def __init__(
-        self, stream: Any, collate: Callable[..., Any] | None, division: Division, seed: int, state: Any = None
+        self, stream: Any, collate: Callable[..., Any] | None, division: BatchSplit, seed: int, state: Any = None
     ):
         self.stream, self.collate, self.division, self.seed, self.start = (stream, collate, division, seed, state)
 

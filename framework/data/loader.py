@@ -9,7 +9,7 @@ from typing import Any
 from framework.core.errors import ConfigError
 from framework.core.timeline import Progress
 from framework.data.accumulation import Accumulation
-from framework.data.division import Division, Step
+from framework.data.batch_split import BatchSplit, StepBatch
 from framework.data.indexed import Indexed
 from framework.data.spec import Data, is_stream
 from framework.data.streams import Stream
@@ -24,44 +24,44 @@ def open_source(
     return Indexed(dataset, data, seed, key)
 
 
-def divide(batch_size: int, accumulation: Accumulation, rank: int, ranks: int, least: int = 0) -> Division:
+def split_batch(batch_size: int, accumulation: Accumulation, rank: int, ranks: int, least: int = 0) -> BatchSplit:
     """`least` is the number of microbatches that a pipeline needs in every step."""
     share = math.ceil(batch_size / ranks)
     count = max(min(accumulation.microbatches(share), share), least)
-    return Division(batch_size, count, rank, ranks, getattr(accumulation, "size", None), constant=least > 0)
+    return BatchSplit(batch_size, count, rank, ranks, getattr(accumulation, "size", None), constant=least > 0)
 
 
-def one_pass(
-    dataset: Any, data: Data, training: Division, seed: int, key: str, world: World, in_order: bool = False
-) -> Generator[Step, None, None]:
+def eval_batches(
+    dataset: Any, data: Data, training: BatchSplit, seed: int, key: str, world: World, in_order: bool = False
+) -> Generator[StepBatch, None, None]:
     """Every example once, in index order, one microbatch to a rank at a time."""
     size = data.eval_batch_size or training.micro_size
-    division = Division(size * training.ranks, 1, training.rank, training.ranks, size)
+    division = BatchSplit(size * training.ranks, 1, training.rank, training.ranks, size)
     plain = replace(
         data, batch_size=division.batch_size, shuffle=False, drop_last=False, balance=False, group_by_length=0
     )
     return open_source(dataset, plain, seed, key, world, in_order).steps(division, once=True)
 
 
-class Feed:
+class TrainLoader:
     """Hands out training steps from wherever `progress` stands."""
 
-    def __init__(self, data: Data, division: Division, seed: int, progress: Progress, world: World):
+    def __init__(self, data: Data, division: BatchSplit, seed: int, progress: Progress, world: World):
         self.data, self.division, self.progress = data, division, progress
         self.source = open_source(data.training_set(), data, seed, "data.train", world)
-        self._steps: Generator[Step, None, None] | None = None
+        self._steps: Generator[StepBatch, None, None] | None = None
         self._after: bytes | None = None  # a stream's state after the last step consumed
 
-    def open(self) -> Generator[Step, None, None]:
+    def open(self) -> Generator[StepBatch, None, None]:
         if self._steps is None:
             state = self.state_dict()["stream"]
             self._steps = self.source.steps(self.division, self.progress.epoch, self.progress.cursor, state)
         return self._steps
 
-    def next(self) -> Step:
+    def next(self) -> StepBatch:
         return next(self._steps or self.open())
 
-    def consumed(self, step: Step) -> None:
+    def consumed(self, step: StepBatch) -> None:
         progress = self.progress
         progress.examples += step.size
         if step.last:
@@ -69,7 +69,7 @@ class Feed:
         else:
             progress.cursor, self._after = progress.cursor + step.size, step.state
 
-    def redivide(self, division: Division) -> None:
+    def redivide(self, division: BatchSplit) -> None:
         if division != self.division:
             self.close()
             self.division = division

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from framework.checkpoint.codec import encode
-from framework.core.trees import is_sharded, local, region
+from framework.core.tensors import is_sharded, local, region
 
 
 @dataclass

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 
 from framework.core.secrets import scrub
-from framework.records.result import Result
+from framework.rundir.result import Result
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)

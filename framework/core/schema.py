@@ -17,7 +17,7 @@ def is_number(value: Any) -> bool:
         return False
 
 
-def check(value: Any, form: Any, path: Path, name: str = "") -> None:
+def check_schema(value: Any, form: Any, path: Path, name: str = "") -> None:
     """Refuse the file at `path`, and name the first part of its `value` that does not fit.
 
     A form is a type, a range, a predicate, a literal, a tuple of alternatives, `[form]` for a list,
@@ -30,13 +30,13 @@ def check(value: Any, form: Any, path: Path, name: str = "") -> None:
     form = fitting[0]
     if isinstance(form, list):
         for place, item in enumerate(value):
-            check(item, form[0], path, f"{name}[{place}]")
+            check_schema(item, form[0], path, f"{name}[{place}]")
     elif isinstance(form, dict):
         for key, part in (dict.fromkeys(value, form[str]) if str in form else form).items():
             inner = f"{name}.{key}" if name else str(key)
             if key not in value:
                 raise DamagedFileError(f"{path} is damaged: {inner} is missing")
-            check(value[key], part, path, inner)
+            check_schema(value[key], part, path, inner)
 
 
 def _is_kind(value: Any, form: Any) -> bool:

@@ -41,13 +41,13 @@ class Holder(nn.Module):
         return compute()
 
 
-class Layout:
+class ParallelStrategy:
     description = "one process"
     data_rank, data_ranks = 0, 1  # ranks with the same data rank get the same examples
-    stage = 0
-    reports = True  # whether this rank's losses count; of ranks that share examples, one does
-    averages = 1  # what the reduction divides the summed gradients by
-    least_microbatches = 0
+    pipeline_stage = 0
+    reports_loss = True  # whether this rank's losses count; of ranks that share examples, one does
+    reduction_divisor = 1  # what the reduction divides the summed gradients by
+    min_microbatches = 0
     lockstep = False  # whether a forward pass involves other ranks. If not, a failed one can be abandoned.
     counts: Callable[[Tensor], bool] | None = None  # see Gradients
 
@@ -83,13 +83,13 @@ class Layout:
         """The task's result without gradients. It is meaningful where `reports` is true."""
         return task(self.model, batch)
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         """A series of `forward`s is over."""
 
-    def share(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor) -> Tensor:
         """The value that the first data rank has."""
         return tensor
 
-    def writes(self, name: str, tensor: Tensor) -> bool:
+    def owns(self, name: str, tensor: Tensor) -> bool:
         """Whether this rank is the one to save its part of a tensor that belongs to `name`."""
         return True

@@ -13,7 +13,7 @@ from framework.core.loss import Microbatch
 
 
 @dataclass(slots=True)
-class Step:
+class StepBatch:
     microbatches: list[Microbatch]  # this rank's
     size: int  # examples over all ranks
     last: bool  # of its epoch
@@ -21,7 +21,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Division:
+class BatchSplit:
     batch_size: int
     microbatches: int  # on each rank, of a full batch
     rank: int = 0
@@ -46,7 +46,7 @@ class Division:
 
 
 @lru_cache(maxsize=256)
-def _slices(division: Division, size: int) -> list[slice | None]:
+def _slices(division: BatchSplit, size: int) -> list[slice | None]:
     rounds, ranks = division.microbatches, division.ranks
     if not division.constant:
         rounds = min(rounds, math.ceil(size * rounds / division.batch_size))
@@ -75,6 +75,6 @@ def _even_out(positions: Sequence[int], sizes: Sequence[float], count: int, cap:
     return bins
 
 
-def filler(division: Division) -> slice:
+def filler(division: BatchSplit) -> slice:
     """The examples that stand in for an empty microbatch."""
     return slice(0, min(2, division.micro_size))

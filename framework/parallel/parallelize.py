@@ -11,21 +11,21 @@ from framework.core.errors import require
 from framework.distributed.world import World
 from framework.parallel.allocator import tune_allocator
 from framework.parallel.blocks import checkpoint_activations, compile_blocks, find_blocks
-from framework.parallel.layout import Layout
 from framework.parallel.options import DDP
 from framework.parallel.replicated import Replicated
+from framework.parallel.strategy import ParallelStrategy
 
 Model = nn.Module | Callable[[], nn.Module]
 
 
-def place(
+def parallelize(
     source: Model,
     world: World,
     options: DDP,
     cast: Callable[[nn.Module], None],
     gradient_dtype: torch.dtype | None,
     compile: bool | str,
-) -> Layout:
+) -> ParallelStrategy:
     degrees = options.degrees(world.size)
     divided = degrees["replicate"] < world.size
     if isinstance(source, nn.Module) and divided:  # ranks may have built it under different seeds
@@ -58,7 +58,7 @@ def place(
 
         layout = Sharded(model, world, options, gradient_dtype)
     else:
-        layout = Replicated(model, world, options.bucket_mb) if world.size > 1 else Layout(model, world)
+        layout = Replicated(model, world, options.bucket_mb) if world.size > 1 else ParallelStrategy(model, world)
         _take_leaders(model, world)
         for parameter in model.parameters() if gradient_dtype else ():
             parameter.grad_dtype = gradient_dtype

@@ -11,12 +11,12 @@ from framework.core.objective import Objective
 from framework.core.timeline import Timeline
 from framework.optim.optimizers import Optimizers
 from framework.optim.schedule import Curve, Schedule
-from framework.optim.torch_schedule import Driven, TorchSchedule
+from framework.optim.torch_schedule import SchedulerDriver, TorchSchedule
 
 WINDOW = 1024  # the most steps between two reads of the device
 
 
-class Rates:
+class LearningRates:
     """The schedule follows updates applied, and only the device knows at once whether one was.
 
     So the coming rates of a phase schedule lie in a table on the device, and a counter there picks the
@@ -30,7 +30,9 @@ class Rates:
             schedule = TorchSchedule(schedule)
         self.schedule, self.groups, self.timeline, self.device = schedule, optimizers.groups, timeline, device
         self.by_epoch = schedule.step_on == "epoch"
-        self.driven = Driven(schedule, optimizers.members, objective) if isinstance(schedule, TorchSchedule) else None
+        self.driven = (
+            SchedulerDriver(schedule, optimizers.members, objective) if isinstance(schedule, TorchSchedule) else None
+        )
         self.curve = Curve([], 1.0, "steps")
         self.clock = 0.0
         self.held = 0.0  # with step_on epoch, the clock when this epoch began

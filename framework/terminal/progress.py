@@ -12,13 +12,13 @@ from rich.table import Table
 from rich.text import Text
 
 from framework.core.timeline import Timeline
-from framework.records.terminal import FILE_ONLY, clock, console, listing, number
+from framework.terminal.console import FILE_ONLY, clock, console, listing, number
 
 log = logging.getLogger(__name__)
 _QUIET_SECONDS = 5  # between plain lines about training
 
 
-class Display:
+class ProgressDisplay:
     """The bar reads the run's counters when it is drawn, so a step does nothing for it."""
 
     def __init__(self, timeline: Timeline, shown: bool):

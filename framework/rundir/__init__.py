@@ -1,0 +1,1 @@
+"""The directories of runs and sweeps: every path in them, their locks, results and logs."""

@@ -1,0 +1,45 @@
+"""Reading and writing metrics.jsonl, which has one JSON object a line, each with its `step`."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from framework.core.files import read_lines, to_json, writing
+from framework.core.schema import COUNT, check_schema
+
+
+class MetricsFile:
+    """The only reader and writer of a run's metrics.jsonl."""
+
+    def __init__(self, path: Path):
+        self.path = path
+        self._file: FileIO | None = None
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """The rows in the order in which they were logged. A last line that a kill tore is left out."""
+        for _, row in read_lines(self.path):
+            check_schema(row, {"step": COUNT}, self.path)
+            yield row
+
+    def open(self, keep: int) -> int:
+        """Cut the file back to its first `keep` rows, to append to it. Returns how many rows it then has."""
+        lengths = [len(line) for line, _ in itertools.islice(read_lines(self.path), keep)]
+        with writing(self.path):
+            self._file = self.path.open("ab", buffering=0)
+            self._file.truncate(sum(lengths))
+        return len(lengths)
+
+    def append(self, step: int, values: Mapping[str, float]) -> None:
+        """Write one row, without buffering."""
+        assert self._file is not None
+        line = memoryview((to_json({"step": step, **values}) + "\n").encode())
+        with writing(self.path):
+            while line:  # A disk that fills up takes a part, and refuses only the rest.
+                line = line[self._file.write(line) :]
+
+    def close(self) -> None:
+        """Close the file, if `open` was called."""
+        if self._file:
+            self._file.close()
