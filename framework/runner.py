@@ -36,14 +36,14 @@ class Runner(Settings):
         with session(self) as start:
             folder, world = start.directory / "checkpoints", start.world
             world.broadcast_from_rank0(lambda: recover(folder))
-            rewind = self.record.rewind
+            rewind = self.invocation.rewind
             saved = newest_intact(folder, world) if rewind is None else open_checkpoint(path_of(folder, rewind), world)
             earlier = world.broadcast_from_rank0(lambda: RunDir(start.directory).read_result())
             done = earlier if earlier and earlier.finished and rewind is None else None
             require(saved or not done, f"{start.directory} is finished, and has no checkpoint to go on from.")
             run = build(self, world, start.directory, saved)
             if done and saved and saved.step == done.step and _is_over(run):
-                changed, advice = ", ".join(self.record.material), "Raise duration, or use a new directory."
+                changed, advice = ", ".join(self.invocation.material), "Raise duration, or use a new directory."
                 require(not changed, f"{start.directory} is finished, so {changed} can have no effect. {advice}")
                 load_evaluated(run, saved)
                 if world.is_rank0:

@@ -128,7 +128,7 @@ class _Walk(Targets):
             callbacks={name: self._callback(name, node) for name, node in self._named(values, "callbacks").items()},
             stages={name: self._stage(node, ("stages", name)) for name, node in stages.items()},
             directory=job.directory,
-            record=record,
+            invocation=record,
         )
 
     def _check_keys(self, node: Any, known: Any, key: Key) -> None:

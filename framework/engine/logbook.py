@@ -30,7 +30,7 @@ class Logbook:
 
     def open(self) -> None:
         """On the leader."""
-        record = self.run.settings.record
+        record = self.run.settings.invocation
         lengths = [len(line) for line, _ in itertools.islice(read_lines(self.path), self.rows)]
         self.rows = len(lengths)
         with writing(self.path):

@@ -36,13 +36,13 @@ class Session:
         def record() -> None:
             (self.directory / "result.json").unlink(missing_ok=True)
             write_environment(self.directory, run.progress.step, self.world.size, self.world.device)
-            if self.settings.record.config:
-                write_text(self.directory / "config.yaml", self.settings.record.config)
+            if self.settings.invocation.config:
+                write_text(self.directory / "config.yaml", self.settings.invocation.config)
             run.logbook.open()
 
         self.run = run
         self.world.broadcast_from_rank0(record)
-        for difference in self.settings.record.differences:
+        for difference in self.settings.invocation.differences:
             log.info("%s", difference, extra=FILE_ONLY)
 
     def result(self, status: str, reason: str | None = None, weights: str | None = None) -> Result:
@@ -85,7 +85,7 @@ class Session:
 
 def _claim(settings: Settings, stack: ExitStack) -> Path:
     if settings.directory is None:
-        directory = create_new(Path("outputs", settings.record.name, f"{datetime.now():%Y-%m-%d_%H-%M-%S}"))
+        directory = create_new(Path("outputs", settings.invocation.name, f"{datetime.now():%Y-%m-%d_%H-%M-%S}"))
     else:
         directory = Path(settings.directory)
         RunDir(directory).require_usable()

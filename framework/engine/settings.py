@@ -112,7 +112,7 @@ class Settings:
     load_missing: Patterns | None = None
     export_shard_gb: float = 5
     export_hook: Callable[[Any, Path], None] | None = None
-    record: Invocation = field(default_factory=Invocation)
+    invocation: Invocation = field(default_factory=Invocation)
 
     def __post_init__(self) -> None:
         for key, example in _OBJECTS.items():

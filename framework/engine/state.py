@@ -27,7 +27,7 @@ def _identity(run: Run) -> dict[str, Any]:
 
 def _purpose(run: Run) -> str:
     """A stop holds only for the run as it was. Asked for more, the run goes on."""
-    return run.settings.record.digest or str([stage.duration for stage in run.stages])
+    return run.settings.invocation.digest or str([stage.duration for stage in run.stages])
 
 
 def _omitted(run: Run) -> list[str]:
