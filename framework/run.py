@@ -17,7 +17,7 @@ def main() -> int:
     from framework.launch.forking import without_collection
 
     with without_collection():
-        from framework.launch.command import command
+        from framework.cli.command import command
         from framework.launch.failures import Failure
 
     try:

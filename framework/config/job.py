@@ -29,6 +29,7 @@ class Job:
     rewind: int | None = None
     group: str | None = None  # the sweep's name
     threads: int | None = None  # for each rank, where the config does not say
+    pause_at: int | None = None  # the step after which the run saves and ends, to be continued later
 
     @cached_property
     def settings(self) -> dict[str, Any]:

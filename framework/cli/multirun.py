@@ -8,11 +8,11 @@ from hydra._internal.callbacks import Callbacks
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from framework.cli import directories
 from framework.config.job import compose_job
 from framework.config.loader import Loader
 from framework.config.overrides import parse, value_of
 from framework.core.errors import ConfigError, require, require_choice, require_count
-from framework.launch import directories
 from framework.launch.grid import expand
 from framework.launch.sweep import Submission, Sweep, label, validate_all
 from framework.rundir.directory import RunDir
@@ -96,7 +96,7 @@ def multirun(loader: Loader, master: DictConfig, lines: Sequence[str]) -> int:
     if master.dry_run:
         require(submissions, "dry_run cannot list the jobs of a search, which depend on each other's results.")
         validate_all(submissions or [])
-        from framework.launch.dry_run import dry_run
+        from framework.cli.dry_run import dry_run
 
         return dry_run({label(swept): job for job, swept in submissions or []})
     require(not (directory / "environment.json").exists(), f"{directory} holds a single run, not a sweep.")

@@ -75,7 +75,7 @@ def _work(loader: Loader, lines: list[str], multirun: bool) -> int | Failure:
     if many:
         alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
         require(alone, "A sweep starts its own ranks. Run it as one process, with ranks=N or hydra/launcher=slurm.")
-        from framework.launch.multirun import multirun as work
+        from framework.cli.multirun import multirun as work
     else:
-        from framework.launch.single import run as work  # type: ignore[assignment]
+        from framework.cli.single import run as work  # type: ignore[assignment]
     return work(loader, master, lines)

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from framework.cli import directories
 from framework.config.job import Job, compose_job
 from framework.config.loader import Loader, run_directory
 from framework.config.overrides import parse, value_of
 from framework.config.stored import reconcile
 from framework.config.tree import COMMAND_LINE
 from framework.core.errors import require
-from framework.launch import directories, forking, hydra_job
+from framework.launch import forking, hydra_job
 from framework.launch.failures import Failure
 from framework.rundir.directory import RunDir
 from framework.terminal.console import console, errors, summary
@@ -69,7 +70,7 @@ def _start(master: DictConfig, job: Job, new: bool) -> int | Failure:
             style="yellow",
         )
     if job.command["dry_run"]:
-        from framework.launch.dry_run import dry_run
+        from framework.cli.dry_run import dry_run
 
         return dry_run({str(job.settings["experiment"]): job})
     if not outer and ranks != 1:
