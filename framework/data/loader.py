@@ -10,18 +10,18 @@ from framework.core.errors import ConfigError
 from framework.core.timeline import Progress
 from framework.data.accumulation import Accumulation
 from framework.data.batch_split import BatchSplit, StepBatch
-from framework.data.indexed import Indexed
+from framework.data.indexed import IndexedSource
 from framework.data.spec import Data, is_stream
-from framework.data.streams import Stream
+from framework.data.streams import StreamSource
 from framework.distributed.world import World
 
 
 def open_source(
     dataset: Any, data: Data, seed: int, key: str, world: World, in_order: bool = False
-) -> Indexed | Stream:
+) -> IndexedSource | StreamSource:
     if is_stream(dataset, key):
-        return Stream(dataset, data, seed, key, world, in_order)
-    return Indexed(dataset, data, seed, key)
+        return StreamSource(dataset, data, seed, key, world, in_order)
+    return IndexedSource(dataset, data, seed, key)
 
 
 def split_batch(batch_size: int, accumulation: Accumulation, rank: int, ranks: int, least: int = 0) -> BatchSplit:

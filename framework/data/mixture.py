@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, IterableDataset
 
 from framework.core.errors import ConfigError, require, require_choice, require_positive
 from framework.core.seeds import derive
-from framework.data.order import permute
+from framework.data.permutation import permute
 from framework.data.spec import is_stream
 from framework.data.stream_sharding import is_stateful
 

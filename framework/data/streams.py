@@ -22,7 +22,7 @@ from framework.distributed.world import World
 T = TypeVar("T")
 
 
-class Stream:
+class StreamSource:
     """A step's `state` is pickled only to freeze it. It is stored in checkpoints as plain data."""
 
     def __init__(self, stream: Any, data: Data, seed: int, key: str, world: World, in_order: bool = False):

@@ -100,36 +100,23 @@ class World:
         """The same ranks on a group of their own, for another thread."""
         return World(self.device, self.timeout.total_seconds())
 
-    def start_gather(self, value: T) -> Callable[[], list[T]]:
-        """Begin sending `value` to all ranks. The function returned waits, and lists every rank's value."""
+    def all_gather_object(self, value: T) -> list[T]:
+        """List every rank's value, on every rank."""
         if self.size == 1:
-            return lambda: [value]
+            return [value]
         payload = pickle.dumps(value)
         message = len(payload).to_bytes(8) + payload
-        first = self._exchange(message[:_FIRST_ROUND], _FIRST_ROUND)
+        parts = self._exchange(message[:_FIRST_ROUND], _FIRST_ROUND)
+        excess = max(int.from_bytes(part[:8]) for part in parts) + 8 - _FIRST_ROUND
+        if excess > 0:
+            parts = [a + b for a, b in zip(parts, self._exchange(message[_FIRST_ROUND:], excess))]
+        return [pickle.loads(part[8:]) for part in parts]
 
-        def finish() -> list[T]:
-            parts = first()
-            excess = max(int.from_bytes(part[:8]) for part in parts) + 8 - _FIRST_ROUND
-            if excess > 0:
-                parts = [a + b for a, b in zip(parts, self._exchange(message[_FIRST_ROUND:], excess)())]
-            return [pickle.loads(part[8:]) for part in parts]
-
-        return finish
-
-    def _exchange(self, message: bytes, length: int) -> Callable[[], list[bytes]]:
+    def _exchange(self, message: bytes, length: int) -> list[bytes]:
         sent = torch.from_numpy(np.tile(np.frombuffer(message.ljust(length), np.uint8), (self.size, 1)))
         received = torch.empty_like(sent)
-        work = dist.all_to_all_single(received, sent, group=self._host, async_op=True)
-
-        def finish() -> list[bytes]:
-            work.wait()
-            return [row.tobytes() for row in received.numpy()]
-
-        return finish
-
-    def all_gather_object(self, value: T) -> list[T]:
-        return self.start_gather(value)()
+        dist.all_to_all_single(received, sent, group=self._host)
+        return [row.tobytes() for row in received.numpy()]
 
     def gather_object(self, value: T) -> list[T]:
         """Every rank's value on the leader, and nothing elsewhere. For large values."""

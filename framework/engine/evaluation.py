@@ -22,9 +22,8 @@ from framework.data.loader import eval_batches
 from framework.data.spec import is_stream
 from framework.distributed.garbage import collector
 from framework.engine.run import Run
-from framework.engine.work import read_result
 from framework.metrics.predictions import Predictions, columns
-from framework.metrics.readings import take_readings, to_host
+from framework.metrics.readings import read_task_result, take_readings, to_host
 from framework.metrics.totals import Totals
 
 _BATCHES_PER_READ = 64
@@ -93,13 +92,13 @@ def evaluate(run: Run, split: str, batches: int | None = None) -> dict[str, floa
         with _evaluating(run), closing(_results(run, key, dataset, run.stage.task)) as results:  # type: ignore[type-var]
             for part, result in filter(None, islice(results, most)):
                 if result is not None or run.layout.reports_loss:
-                    _, _, readings = read_result(result, part.size)
+                    _, _, readings = read_task_result(result, part.size)
                     waiting += readings if run.layout.reports_loss else []
                 if len(waiting) >= _BATCHES_PER_READ:
                     totals.add(to_host([waiting])[0])
                     waiting = []
         totals.add(to_host([waiting])[0])
-        totals = totals.start_reduce(run.world)()
+        totals = totals.reduce(run.world)
         values |= totals.values(key)
         pooled.absorb({"loss": totals.entries["loss"]})
     return pooled.values(split) | values

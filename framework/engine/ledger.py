@@ -75,7 +75,7 @@ class Ledger:
                 )
             reason = each.skip or ("zero weight" if weight == 0 else None if math.isfinite(norm) else NON_FINITE)
             if each.first and each.step == pending[-1].step:
-                total = sum(value for name, _, value, count in readings if name == readings[0][0] and count)
+                total = sum(one.value for one in readings if one.name == readings[0].name and one.weight)
                 self.outcome = Outcome(
                     reason, norm, weight, total if run.layout.reports_loss else 0, tuple(run.rates.now())
                 )

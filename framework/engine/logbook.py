@@ -87,7 +87,8 @@ class Logbook:
             facts["loss_scale"] = float(run.loss_scale.value)
         if progress.skipped:
             facts["skipped"] = progress.skipped
-        self._reducing = (progress.step, facts, run.ledger.totals.start_reduce(run.world))
+        reduced = run.ledger.totals.reduce(run.world)
+        self._reducing = (progress.step, facts, lambda: reduced)
         run.logged_at = progress.step
         if run.world.size == 1 or run.listeners.wants(MetricsLogged):
             self.finish_row()

@@ -19,10 +19,10 @@ from framework.core.objective import Objective
 from framework.data import Data, FixedAccumulation
 from framework.data.accumulation import Accumulation, AutoAccumulation
 from framework.distributed.garbage import AutoGC, ManualGC
-from framework.optim import FP32, AutoPrecision, ClipNorm, Schedule
+from framework.optim import AutoPrecision, ClipNorm, Precision, Schedule
 from framework.optim.gradients import Gradients
 from framework.optim.groups import Factory, Rules
-from framework.parallel import DDP
+from framework.parallel import DDP, Parallel
 from framework.parallel.blocks import COMPILE_MODES
 from framework.parallel.parallelize import Model
 from framework.trackers import TensorBoard, Tracker
@@ -79,11 +79,11 @@ class Settings:
     optimizer: Factory | Optimizer = field(default_factory=lambda: partial(AdamW))
     groups: Rules = field(default_factory=dict)
     scheduler: Any = field(default_factory=Schedule)
-    precision: FP32 = field(default_factory=AutoPrecision)
+    precision: Precision = field(default_factory=AutoPrecision)
     accumulation: Accumulation = field(default_factory=FixedAccumulation)
     clipping: Callable[[Gradients], None] | None = field(default_factory=ClipNorm)
     gc: ManualGC | AutoGC = field(default_factory=ManualGC)
-    parallel: DDP = field(default_factory=DDP)
+    parallel: Parallel = field(default_factory=DDP)
     trackers: Mapping[str, Tracker] | Sequence[Tracker] = field(default_factory=lambda: [TensorBoard()])
     callbacks: Mapping[str, Any] | Sequence[Any] = ()
     stages: Mapping[str, Stage] = field(default_factory=dict)

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -91,7 +92,7 @@ class Update:
         advances = self._first and not orders.hold
         if advances:
             run.rates.count(ok)
-        readings = [(f"{name}/{key}", *rest) for key, *rest in work.readings] if name else work.readings
+        readings = [replace(each, name=f"{name}/{each.name}") for each in work.readings] if name else work.readings
         run.ledger.add(
             Pending(run.progress.step + 1, gradients.norm, weight, readings, orders.skip, self._first, advances)
         )

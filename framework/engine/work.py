@@ -7,54 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import _engine_run_backward
 
+from framework.compat.torch_ops import run_backward
 from framework.core.errors import RunError
 from framework.core.events import BackwardDone, BatchReady, LossComputed
 from framework.core.loss import Loss, Microbatch, Task
 from framework.core.tensors import constant
-from framework.metrics.readings import Reading, take_readings
+from framework.metrics.readings import Reading, read_task_result
 
 if TYPE_CHECKING:
     from framework.engine.run import Run
 
-_FORM = 'Return Loss(total, weight), such as Loss(F.cross_entropy(..., reduction="sum"), count), or a bare mean.'
-_MEAN, _SUM = 1, 2  # how torch's losses note their reduction
 _INSPECTED_STEPS = 3
 
 
-def read_result(result: Any, size: int, inspect: bool = False) -> tuple[Tensor, int, list[Reading]]:
-    """A scalar, the factor that makes it the microbatch's total, and the readings. The first of those is the loss."""
-    loss = result if isinstance(result, Loss) else None
-    scalar = loss.total if loss else result
-    if not isinstance(scalar, Tensor):
-        what = "nothing" if result is None else f"a {type(scalar).__name__}" + " as Loss.total" * bool(loss)
-        raise RunError(f"The task returned {what}. {_FORM}")
-    if scalar.ndim:
-        if scalar.numel() != 1:
-            raise RunError(f"The task's loss has shape {tuple(scalar.shape)}, and must be one number. {_FORM}")
-        scalar = scalar.reshape(())
-        loss = loss and Loss(scalar, loss.weight, loss.metrics)
-    if inspect:
-        _inspect(scalar.grad_fn, loss)
-    return (scalar, 1, take_readings(loss)) if loss else (scalar, size, [("loss", "average", scalar.detach(), size)])
-
-
-def _inspect(node: Any, loss: Loss | None) -> None:
-    """The last operation often shows that a mean and a sum have been confused."""
-    reduction = getattr(node, "_saved_reduction", None)
-    if loss is None:
-        if reduction == _SUM:
-            raise RunError(f"The task returned a bare sum, but a bare tensor must be a mean. {_FORM}")
-        return
-    name = type(node).__name__
-    plain_mean = name == "MeanBackward0" and "Sum" not in type(node.next_functions[0][0]).__name__
-    if (reduction == _MEAN or plain_mean) and torch.as_tensor(loss.weight).sum() > 1:
-        raise RunError(f"Loss.total is a mean, but it must be the sum that Loss.weight counts. {_FORM}")
-
-
 class Microbatches:
-    """See `framework.parallel.strategy.Work`."""
+    """See `framework.parallel.strategy.Microbatches`."""
 
     def __init__(self, run: Run, parts: list[Microbatch], task: Task, factor: Any, listening: Collection[type]):
         self.run, self.parts, self.task, self.factor, self.listening = run, parts, task, factor, listening
@@ -77,10 +45,10 @@ class Microbatches:
     def _record(self, index: int, result: Any) -> tuple[Tensor, Any]:
         """Gives a scalar, and the factor of its gradient."""
         part = self.parts[index]
-        scalar, scale, readings = read_result(result, part.size, self.run.progress.step < _INSPECTED_STEPS)
+        scalar, scale, readings = read_task_result(result, part.size, self.run.progress.step < _INSPECTED_STEPS)
         if part.filler:
             return scalar, 0
-        weight = readings[0][3]
+        weight = readings[0].weight
         if not scalar.requires_grad and weight != 0:
             raise RunError("The loss does not depend on any trainable parameter. Was it detached, or all frozen?")
         if isinstance(weight, Tensor) and (self.count > 1 or weight.device != self.run.world.device):
@@ -105,7 +73,7 @@ class Microbatches:
             return
         # The engine itself: on a small model, the checks in `backward()` are a tenth of the pass.
         seed = scale if isinstance(scale, Tensor) else constant(scale, scalar.dtype, scalar.device)
-        _engine_run_backward((scalar,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+        run_backward((scalar,), (seed,), False, False, ())
 
     def done(self, index: int) -> None:
         if self.listening:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +20,8 @@ class Totals:
         self.library: dict[str, Any] = {}  # a private, empty copy of each torchmetrics object
 
     def add(self, readings: Iterable[Reading]) -> None:
-        for name, kind, value, weight in readings:
+        for reading in readings:
+            name, kind, value, weight = reading.name, reading.kind, reading.value, reading.weight
             if kind == "library":
                 if name not in self.library:
                     self.library[name] = _private_copy(weight)
@@ -51,19 +52,15 @@ class Totals:
         for name, entry in entries.items():
             self._merge(name, *entry)
 
-    def start_reduce(self, world: World) -> Callable[[], "Totals"]:
-        """Hand the totals to one gather, and start again from nothing. Ranks need not have the same names."""
-        gathered = world.start_gather((self.entries, self.library))
+    def reduce(self, world: World) -> "Totals":
+        """Return the totals of all ranks, and empty these. Collective. Ranks need not have the same names."""
+        gathered = world.all_gather_object((self.entries, self.library))
         self.entries = {}
-
-        def finish() -> Totals:
-            combined = Totals()
-            for entries, library in gathered():
-                combined.library |= library
-                combined.absorb(entries)
-            return combined
-
-        return finish
+        combined = Totals()
+        for entries, library in gathered:
+            combined.library |= library
+            combined.absorb(entries)
+        return combined
 
     def values(self, prefix: str) -> dict[str, float]:
         values: dict[str, float] = {}

@@ -1,9 +1,9 @@
 """Groups, schedules, precision and clipping: the parts of an update."""
 
-from framework.optim.clipping import ClipNorm, ClipPerGroup, ClipValue, NoClipping
+from framework.optim.gradients import ClipNorm, ClipPerGroup, ClipValue, NoClipping
 from framework.optim.groups import NO_DECAY
 from framework.optim.muon import Muon
-from framework.optim.precision import BF16, FP16, FP32, FP64, AutoPrecision
+from framework.optim.precision import BF16, FP16, FP32, FP64, AutoPrecision, Precision
 from framework.optim.schedule import Phase, Schedule
 from framework.optim.torch_schedule import TorchSchedule
 
@@ -20,6 +20,7 @@ __all__ = [
     "Muon",
     "NoClipping",
     "Phase",
+    "Precision",
     "Schedule",
     "TorchSchedule",
 ]

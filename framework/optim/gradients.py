@@ -6,6 +6,7 @@ pass that it makes anyway.
 
 import math
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
 
 from framework.core.catalog import ParameterInfo
+from framework.core.errors import require_positive
 from framework.core.tensors import constant, local
 from framework.distributed.world import World
 from framework.optim.groups import Group
@@ -152,3 +154,45 @@ def _length(tensors: list[Tensor]) -> Tensor:
     """On a CPU, the norm of a long vector takes four times as long as its dot product."""
     flat = _flatten_dense_tensors(tensors)
     return flat.dot(flat).sqrt_() if flat.numel() > 2**15 else torch.linalg.vector_norm(flat)
+
+
+Clipping = Callable[[Gradients], None]
+
+
+@dataclass
+class ClipNorm:
+    max_norm: float = 1.0
+    norm_type: float | str = 2.0  # or "inf"
+
+    def __post_init__(self) -> None:
+        if self.norm_type == "inf":
+            self.norm_type = float("inf")
+        require_positive("clipping.max_norm", self.max_norm)
+        require_positive("clipping.norm_type", self.norm_type)
+
+    def __call__(self, gradients: Gradients) -> None:
+        gradients.clip(self.max_norm)
+
+
+class ClipPerGroup(ClipNorm):
+    def __call__(self, gradients: Gradients) -> None:
+        gradients.clip_groups(dict.fromkeys(range(len(gradients.groups)), self.max_norm))
+
+
+@dataclass
+class ClipValue:
+    max_value: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_positive("clipping.max_value", self.max_value)
+
+    def __call__(self, gradients: Gradients) -> None:
+        for group in range(len(gradients.groups)):
+            for tensor in gradients.apply(group):
+                tensor.clamp_(-self.max_value, self.max_value)
+
+
+@dataclass
+class NoClipping:
+    def __call__(self, gradients: Gradients) -> None:
+        pass

@@ -16,7 +16,7 @@ DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, 
 
 
 @dataclass
-class FP32:
+class Precision:
     """`weights` and `gradients` set the dtypes in which those are kept. `layers` maps class names, such
     as LayerNorm, to the dtype that they keep their weights in and compute in.
     """
@@ -88,21 +88,25 @@ def cast_floats(tensor: Any, dtype: torch.dtype) -> Any:
     return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.is_floating_point() else tensor
 
 
+class FP32(Precision):
+    """Computes in 32 bits."""
+
+
 @dataclass
-class FP64(FP32):
+class FP64(Precision):
     weights: str | None = "fp64"
 
     def compute(self, device: torch.device) -> str:
         return "fp64"
 
 
-class BF16(FP32):
+class BF16(Precision):
     def compute(self, device: torch.device) -> str:
         return "bf16"
 
 
 @dataclass
-class FP16(FP32):
+class FP16(Precision):
     initial_scale: float = 2.0**16
     growth_interval: int = 2000
 
@@ -119,7 +123,7 @@ class FP16(FP32):
         return LossScale(device, self.initial_scale, self.growth_interval)
 
 
-class AutoPrecision(FP32):
+class AutoPrecision(Precision):
     def compute(self, device: torch.device) -> str:
         if device.type != "cuda":
             return "fp32"

@@ -1,5 +1,5 @@
 """Placing the model on ranks, and executing microbatches there."""
 
-from framework.parallel.options import DDP, FSDP, HSDP, Pipeline, TensorParallel
+from framework.parallel.options import DDP, FSDP, HSDP, Parallel, Pipeline, TensorParallel
 
-__all__ = ["DDP", "FSDP", "HSDP", "Pipeline", "TensorParallel"]
+__all__ = ["DDP", "FSDP", "HSDP", "Parallel", "Pipeline", "TensorParallel"]

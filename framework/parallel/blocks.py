@@ -13,13 +13,13 @@ from torch.utils.checkpoint import checkpoint
 from framework.core.catalog import find_modules
 from framework.core.errors import require, require_choice
 from framework.distributed.world import World
-from framework.parallel.options import DDP
+from framework.parallel.options import Parallel
 
 _FEW_BLOCKS = 6
 COMPILE_MODES = (False, True, "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
-def find_blocks(model: nn.Module, options: DDP) -> dict[str, nn.Module]:
+def find_blocks(model: nn.Module, options: Parallel) -> dict[str, nn.Module]:
     """Those that `parallel.blocks` names, or else the outermost members of lists that repeat a class."""
     if options.blocks is not None:
         return find_modules(model, options.blocks, "parallel.blocks")
@@ -67,7 +67,7 @@ def _scratch_statistics(norms: list[nn.Module]) -> Iterator[None]:
 
 
 def compile_blocks(
-    model: nn.Module, blocks: dict[str, nn.Module], mode: bool | str, parallel: DDP, world: World
+    model: nn.Module, blocks: dict[str, nn.Module], mode: bool | str, parallel: Parallel, world: World
 ) -> None:
     """Blocks that are alike compile once. A model of few blocks or single layers, or under CUDA graphs, goes whole."""
     degrees = parallel.degrees(world.size)

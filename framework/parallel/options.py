@@ -14,8 +14,8 @@ STYLES = ("colwise", "rowwise", "colwise_gathered", "rowwise_scattered", "summed
 
 
 @dataclass
-class DDP:
-    """Every rank holds the whole model."""
+class Parallel:
+    """The base of the `parallel` options."""
 
     axis: ClassVar[str] = "replicate"
 
@@ -58,7 +58,11 @@ class DDP:
         return degrees
 
 
-class FSDP(DDP):
+class DDP(Parallel):
+    """Every rank holds the whole model."""
+
+
+class FSDP(Parallel):
     """Each rank holds a part of every parameter, gradient and optimizer state."""
 
     axis = "shard"
@@ -76,13 +80,13 @@ class HSDP(FSDP):
         return degrees
 
 
-class TensorParallel(DDP):
+class TensorParallel(Parallel):
     """Ranks share each batch, and divide the layers that `plan` names."""
 
     axis = "tensor"
 
 
-class Pipeline(DDP):
+class Pipeline(Parallel):
     """Ranks share each batch, and hold consecutive stages of the model."""
 
     axis = "pipeline"

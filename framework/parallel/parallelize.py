@@ -11,7 +11,7 @@ from framework.core.errors import require
 from framework.distributed.world import World
 from framework.parallel.allocator import tune_allocator
 from framework.parallel.blocks import checkpoint_activations, compile_blocks, find_blocks
-from framework.parallel.options import DDP
+from framework.parallel.options import Parallel
 from framework.parallel.replicated import Replicated
 from framework.parallel.strategy import ParallelStrategy
 
@@ -21,7 +21,7 @@ Model = nn.Module | Callable[[], nn.Module]
 def parallelize(
     source: Model,
     world: World,
-    options: DDP,
+    options: Parallel,
     cast: Callable[[nn.Module], None],
     gradient_dtype: torch.dtype | None,
     compile: bool | str,

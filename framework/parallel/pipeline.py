@@ -20,15 +20,15 @@ from framework.core.loss import Task
 from framework.distributed.world import World
 from framework.parallel.deferred import Deferred, tensor_names
 from framework.parallel.fsdp import unshardable
-from framework.parallel.options import DDP
+from framework.parallel.options import Parallel
 from framework.parallel.sharded import Sharded
 from framework.parallel.stages import Stages, even_points
-from framework.parallel.strategy import Work
+from framework.parallel.strategy import Microbatches
 
 
 class Pipelined(Sharded):
     def __init__(
-        self, model: nn.Module, world: World, options: DDP, gradient_dtype: torch.dtype | None, blocks: list[str]
+        self, model: nn.Module, world: World, options: Parallel, gradient_dtype: torch.dtype | None, blocks: list[str]
     ):
         super().__init__(model, world, options, gradient_dtype)
         ranks, interleaved = self.degrees["pipeline"], options.schedule == "interleaved"
@@ -111,7 +111,7 @@ class Pipelined(Sharded):
         flat = torch.cat([_encode(leaf, self.wire) for leaf in crossing if isinstance(leaf, Tensor)])
         return F.pad(flat, (0, (room or len(flat)) - len(flat)))
 
-    def backward(self, work: Work) -> None:
+    def backward(self, work: Microbatches) -> None:
         self.work, self.batches = work, [work.batch(index) for index in range(work.count)]
         with work.autocast:
             needed = max(

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from framework.distributed.world import World
-from framework.parallel.strategy import Holder, ParallelStrategy, Work
+from framework.parallel.strategy import Holder, Microbatches, ParallelStrategy
 
 
 class Replicated(ParallelStrategy):
@@ -53,7 +53,7 @@ class Replicated(ParallelStrategy):
             init_sync=False,
         )
 
-    def backward(self, work: Work) -> None:
+    def backward(self, work: Microbatches) -> None:
         self._sent = False
         for index in range(work.count):
             if self._ddp and self._overlap and index == work.count - 1:

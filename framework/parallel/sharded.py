@@ -15,9 +15,9 @@ from framework.core.tensors import flatten, is_sharded, local, scatter
 from framework.distributed.world import World, polite_threads
 from framework.parallel.deferred import Deferred, tensor_names
 from framework.parallel.fsdp import Units, unshardable, uses
-from framework.parallel.options import AXES, DDP
+from framework.parallel.options import AXES, Parallel
 from framework.parallel.replicated import on_device, sparse_parameters, sum_gradient, sum_with_flag
-from framework.parallel.strategy import Holder, ParallelStrategy, Work
+from framework.parallel.strategy import Holder, Microbatches, ParallelStrategy
 from framework.parallel.tensor import divide_layers
 
 _SMALLEST_BLOCK = 2**16  # parameters; a smaller block that was not asked for is gathered with the rest
@@ -29,7 +29,7 @@ _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_
 class Sharded(ParallelStrategy):
     lockstep = True
 
-    def __init__(self, model: nn.Module, world: World, options: DDP, gradient_dtype: torch.dtype | None):
+    def __init__(self, model: nn.Module, world: World, options: Parallel, gradient_dtype: torch.dtype | None):
         super().__init__(model, world)
         self.options, self.degrees, self.gradient_dtype = options, options.degrees(world.size), gradient_dtype
         with polite_threads():
@@ -83,12 +83,12 @@ class Sharded(ParallelStrategy):
         self.units.follow_freezing()
         self._checks_left = _MOST_CHECKS if self.degrees["tensor"] > 1 else 0
 
-    def backward(self, work: Work) -> None:
+    def backward(self, work: Microbatches) -> None:
         for index in range(work.count):
             self.holder(partial(self._root, work, index)).backward()
             work.done(index)
 
-    def _root(self, work: Work, index: int) -> Tensor:
+    def _root(self, work: Microbatches, index: int) -> Tensor:
         return self.units.end_pass(self.loss(work, index))
 
     def reduce(self, weight: Any, flag: bool) -> tuple[Any, bool]:

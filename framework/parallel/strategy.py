@@ -10,7 +10,7 @@ from framework.core.loss import Task
 from framework.distributed.world import World
 
 
-class Work(Protocol):
+class Microbatches(Protocol):
     """The microbatches of one update, as a layout sees them."""
 
     count: int
@@ -57,17 +57,17 @@ class ParallelStrategy:
     def begin_stage(self, *, overlap: bool) -> None:
         """The trainable parameters are settled. Without `overlap`, nothing is sent before `reduce`."""
 
-    def backward(self, work: Work) -> None:
+    def backward(self, work: Microbatches) -> None:
         for index in range(work.count):
             work.backpropagate(index, self.result(work, index))
             work.done(index)
 
-    def result(self, work: Work, index: int) -> Any:
+    def result(self, work: Microbatches, index: int) -> Any:
         batch = work.batch(index)
         with work.autocast:
             return work.task(self.model, batch)
 
-    def loss(self, work: Work, index: int) -> Tensor:
+    def loss(self, work: Microbatches, index: int) -> Tensor:
         return work.root(index, self.result(work, index))
 
     @property

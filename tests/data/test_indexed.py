@@ -10,16 +10,16 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from framework import ConfigError, Data, Pad, RunError, mix
 from framework.data import FixedAccumulation, MicroBatchAccumulation, Text, Tokens, vocabulary_size
 from framework.data.collate import collate
-from framework.data.indexed import Indexed
+from framework.data.indexed import IndexedSource
 from framework.data.loader import split_batch
-from framework.data.order import permute
+from framework.data.permutation import permute
 from tests.jobs import Tagger, assert_weights, classifying, plain_loop, sequences, tagging
 from tests.processes import on_ranks
 
 
 def steps(dataset, count, batch_size=4, seed=0, division=None, start=(0, 0), **options):
     """Each step as its real microbatches."""
-    source = Indexed(dataset, Data(dataset, batch_size=batch_size, **options), seed, "data.train")
+    source = IndexedSource(dataset, Data(dataset, batch_size=batch_size, **options), seed, "data.train")
     stream = source.steps(division or split_batch(batch_size, FixedAccumulation(), 0, 1), *start)
     found = [[part.batch for part in next(stream).microbatches if not part.filler] for _ in range(count)]
     stream.close()
