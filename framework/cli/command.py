@@ -10,7 +10,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
 
-from framework.config.loader import Loader
+from framework.config.loader import ConfigLoader
 from framework.config.overrides import parse, quoted, value_of
 from framework.core.errors import require
 from framework.launch.failures import Failure
@@ -26,7 +26,7 @@ def command() -> int | Failure:
         f"{' '.join(unknown[:1])} is not a flag. Settings are written key=value, such as optimizer.lr=0.1. See --help.",
     )
     version.setbase("1.3")
-    loader = Loader(args.config_name or "config", args.config_path, args.config_dir)
+    loader = ConfigLoader(args.config_name or "config", args.config_path, args.config_dir)
     hydra, name, lines = Hydra("run", loader), loader.name, args.overrides
     GlobalHydra.instance().clear()
     GlobalHydra.instance().initialize(hydra)
@@ -59,7 +59,7 @@ def _without_sweep(line: str) -> str:
     return f"source={quoted(str(best))}"
 
 
-def _work(loader: Loader, lines: list[str], multirun: bool) -> int | Failure:
+def _work(loader: ConfigLoader, lines: list[str], multirun: bool) -> int | Failure:
     join_tasks()
     lines = [_without_sweep(line) for line in lines]
     parsed = [parse(line) for line in lines]

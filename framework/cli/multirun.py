@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from framework.cli import directories
 from framework.config.job import compose_job
-from framework.config.loader import Loader
+from framework.config.loader import ConfigLoader
 from framework.config.overrides import parse, value_of
 from framework.core.errors import ConfigError, require, require_choice, require_count
 from framework.launch.grid import expand
@@ -24,7 +24,7 @@ _GRID = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
 class Composer:
     """Turns the overrides that a sweeper chose into jobs."""
 
-    def __init__(self, loader: Loader, master: DictConfig, lines: Sequence[str]):
+    def __init__(self, loader: ConfigLoader, master: DictConfig, lines: Sequence[str]):
         self.loader, self.master = loader, master
         parsed = [parse(line) for line in lines]
         self.fixed = {each.key_or_group for each in parsed if not each.is_sweep_override()}
@@ -55,7 +55,7 @@ def _options(master: DictConfig, lines: Sequence[str], stored: Mapping[str, Any]
     return options
 
 
-def multirun(loader: Loader, master: DictConfig, lines: Sequence[str]) -> int:
+def multirun(loader: ConfigLoader, master: DictConfig, lines: Sequence[str]) -> int:
     parsed = [parse(line) for line in lines]
     require(
         value_of(parsed, "hydra.run.dir") is None, "hydra.run.dir is for a single run. A sweep takes hydra.sweep.dir."

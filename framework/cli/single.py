@@ -9,9 +9,9 @@ from omegaconf import DictConfig
 
 from framework.cli import directories
 from framework.config.job import Job, compose_job
-from framework.config.loader import Loader, run_directory
+from framework.config.loader import ConfigLoader
 from framework.config.overrides import parse, value_of
-from framework.config.stored import reconcile
+from framework.config.stored import reconcile, run_directory
 from framework.config.tree import COMMAND_LINE
 from framework.core.errors import require
 from framework.launch import forking, hydra_job
@@ -20,7 +20,7 @@ from framework.rundir.directory import RunDir
 from framework.terminal.console import console, errors, summary
 
 
-def run(loader: Loader, master: DictConfig, lines: Sequence[str]) -> int | Failure:
+def run(loader: ConfigLoader, master: DictConfig, lines: Sequence[str]) -> int | Failure:
     job = compose_job(loader, master, lines)
     given = [parse(line) for line in lines]
     require(value_of(given, "hydra.sweep.dir") is None, "hydra.sweep.dir is for -m. A single run takes hydra.run.dir.")

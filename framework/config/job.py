@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from framework.config import resolve
-from framework.config.loader import Loader
+from framework.config.loader import ConfigLoader
 from framework.config.stored import Changes, settings_of
 from framework.config.tree import dotted, leaves
 from framework.core.errors import ConfigError
@@ -48,7 +48,11 @@ class Job:
 
 
 def compose_job(
-    loader: Loader, master: DictConfig, lines: Sequence[str], number: int = 0, stored: Mapping[str, Any] | None = None
+    loader: ConfigLoader,
+    master: DictConfig,
+    lines: Sequence[str],
+    number: int = 0,
+    stored: Mapping[str, Any] | None = None,
 ) -> Job:
     tree, choices = loader.compose(lines, stored)
     facts = {"job.num": number, "job.id": number} | {

@@ -24,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from framework.config.experiments import GROUP, ExperimentSource, folders, lineage
 from framework.config.overrides import parse, value_of
-from framework.config.stored import read_config
+from framework.config.stored import read_config, run_directory
 from framework.config.tree import Key, Tree, leaves
 from framework.core.errors import ConfigError, nearest, require
 from framework.core.paths import CONF
@@ -46,12 +46,6 @@ class Layer:
     content: dict[str, Any]
 
 
-def run_directory(path: Path) -> Path:
-    """The run that a path belongs to: itself, or the one whose checkpoint or weights it is."""
-    above = [each.parent for each in (path, path.parent) if each.name in ("checkpoints", "weights")]
-    return next((each for each in (path, *above) if (each / "environment.json").exists()), path)
-
-
 def _refuse_folder_of_runs(key: str, path: Path) -> None:
     """Such as outputs/EXPERIMENT."""
     inside = [*path.glob("*/environment.json"), *path.glob("*/sweep.json")]
@@ -60,7 +54,7 @@ def _refuse_folder_of_runs(key: str, path: Path) -> None:
         raise ConfigError(f"{path} is a folder of runs. Choose one, such as the latest: {key}={latest}")
 
 
-class Loader(ConfigLoaderImpl):
+class ConfigLoader(ConfigLoaderImpl):
     def __init__(self, name: str = "config", main: str | None = None, extra: str | None = None):
         self._search = create_config_search_path(f"file://{Path(main).absolute() if main else CONF}")
         if extra:
@@ -241,6 +235,18 @@ class Loader(ConfigLoaderImpl):
                 config.hydra.runtime.choices[GROUP] = "sweep" if swept else tree.root[GROUP]
                 config.update(tree.root)
         return config
+
+    def sweeper_keys_set(self, config: DictConfig, except_by: str) -> set[str]:
+        """The keys of `hydra.sweeper` that the command line or a file sets, other than a file of that provider."""
+        typed = list(config.hydra.overrides.hydra)
+        keys = {parse(line).key_or_group.removeprefix("hydra.sweeper.") for line in typed}
+        choices, _ = self._choices([*typed, *config.hydra.overrides.task], None)
+        _, repository = self._parse_overrides_and_create_caching_repo(self.name, choices)
+        for default in self.compute_defaults_list(self.name, choices, RunMode.MULTIRUN).defaults:
+            loaded = self._load_single_config(default, repository)
+            if loaded.provider != except_by:
+                keys |= set((loaded.config.get("hydra") or {}).get("sweeper") or {})
+        return keys
 
     @contextmanager
     def explained(self) -> Iterator[None]:

@@ -47,6 +47,12 @@ def dump(config: Mapping[str, Any]) -> str:
     return yaml.dump(config, Dumper=get_omega_conf_dumper(), sort_keys=False, allow_unicode=True)
 
 
+def run_directory(path: Path) -> Path:
+    """The run that a path belongs to: itself, or the one whose checkpoint or weights it is."""
+    above = [each.parent for each in (path, path.parent) if each.name in ("checkpoints", "weights")]
+    return next((each for each in (path, *above) if (each / "environment.json").exists()), path)
+
+
 def read_config(directory: Path) -> dict[str, Any]:
     path = directory / "config.yaml"
     require(path.is_file(), f"{directory} has no config.yaml, so it is not a run that the command line started.")

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from framework.config.loader import Loader
+from framework.config.loader import ConfigLoader
 from framework.config.overrides import parse
 from framework.core.errors import require, require_choice
 
@@ -16,7 +16,7 @@ MOST_JOBS = 10_000
 _LONGEST_NAME = 100
 
 
-def expand(lines: Sequence[str], paired: Sequence[str], loader: Loader) -> list[list[str]]:
+def expand(lines: Sequence[str], paired: Sequence[str], loader: ConfigLoader) -> list[list[str]]:
     """Every combination of the swept values. The `paired` keys move together instead."""
     axes: dict[str, list[str]] = {}
     for override in map(parse, lines):

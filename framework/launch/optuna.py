@@ -1,20 +1,18 @@
 """The settings of Hydra's Optuna sweeper that follow from the rest of the config."""
 
 import optuna
-from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from framework.config.loader import Loader
-from framework.config.overrides import parse
+from framework.config.loader import ConfigLoader
 from framework.core.errors import require, require_count
 from framework.core.objective import Objective
 from framework.launch.sweep import Sweep
 
 
-def configure(config: DictConfig, sweep: Sweep, loader: Loader) -> None:
+def configure(config: DictConfig, sweep: Sweep, loader: ConfigLoader) -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     sweeper, objective = config.hydra.sweeper, Objective(**config.objective)
-    chosen = _set_by_the_user(config, loader)
+    chosen = loader.sweeper_keys_set(config, except_by="optuna_sweeper")
     direction = "minimize" if objective.direction == "min" else "maximize"
     require(
         "direction" not in chosen or sweeper.direction == direction,
@@ -42,16 +40,3 @@ def configure(config: DictConfig, sweep: Sweep, loader: Loader) -> None:
         )
     elif sweeper.sampler.get("seed", 0) is None:
         sweeper.sampler.seed = sweep.options["seed"]
-
-
-def _set_by_the_user(config: DictConfig, loader: Loader) -> set[str]:
-    """The sweeper's keys that a file or the command line sets. Their values could equal the plugin's defaults."""
-    typed = list(config.hydra.overrides.hydra)
-    keys = {parse(line).key_or_group.removeprefix("hydra.sweeper.") for line in typed}
-    choices, _ = loader._choices([*typed, *config.hydra.overrides.task], None)
-    _, repository = loader._parse_overrides_and_create_caching_repo(loader.name, choices)
-    for default in loader.compute_defaults_list(loader.name, choices, RunMode.MULTIRUN).defaults:
-        loaded = loader._load_single_config(default, repository)
-        if loaded.provider != "optuna_sweeper":
-            keys |= set((loaded.config.get("hydra") or {}).get("sweeper") or {})
-    return keys

@@ -17,7 +17,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from framework.config.job import Job
-from framework.config.loader import Loader
+from framework.config.loader import ConfigLoader
 from framework.core.errors import ConfigError, RunError, require
 from framework.distributed.signals import interruption
 from framework.launch.failures import Failure
@@ -114,7 +114,9 @@ class SweepLauncher(Launcher):
         return returns
 
 
-def search(sweep: Sweep, compose: Callable[[Sequence[str]], Submission], loader: Loader, callbacks: Callbacks) -> None:
+def search(
+    sweep: Sweep, compose: Callable[[Sequence[str]], Submission], loader: ConfigLoader, callbacks: Callbacks
+) -> None:
     config, trials = copy.deepcopy(sweep.master), _Search(sweep, compose)
     with open_dict(config):
         config.hydra.launcher = OmegaConf.create({"_target_": OURS})

@@ -13,7 +13,8 @@ from torch import nn
 from framework import ConfigError
 from framework.config.instantiate import instantiate, validate
 from framework.config.job import compose_job
-from framework.config.loader import Loader, run_directory
+from framework.config.loader import ConfigLoader
+from framework.config.stored import run_directory
 from framework.data import Text
 from tests.jobs import result
 from tests.processes import cli
@@ -66,7 +67,7 @@ def first(in_own_directory, monkeypatch):
 def job(*lines):
     """Without a process or Hydra's own config, which would take most of the time."""
     return compose_job(
-        Loader(),
+        ConfigLoader(),
         OmegaConf.create({"hydra": {"run": {"dir": ""}, "sweep": {"dir": ""}, "job": {"name": ""}}}),
         ["experiment=first", *lines],
     )
