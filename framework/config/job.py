@@ -28,6 +28,7 @@ class Job:
     changes: Changes = field(default_factory=Changes)
     rewind: int | None = None
     group: str | None = None  # the sweep's name
+    number: int | None = None  # the job's place in its sweep
     threads: int | None = None  # for each rank, where the config does not say
     pause_at: int | None = None  # the step after which the run saves and ends, to be continued later
 
