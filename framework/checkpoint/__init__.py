@@ -1,1 +1,1 @@
-"""Run state on disk, and weights in and out."""
+"""Saving and restoring a run's state, and loading and exporting a model's weights."""

@@ -1,8 +1,17 @@
-"""Reading a checkpoint, into any layout."""
+"""Reading a checkpoint, on any number of ranks and with any sharding.
+
+Each rank wrote its tensors to rank-N.safetensors, and the rest of its state, encoded by `codec`, to rank-N.json:
+
+- `shared` is the state that is the same on all ranks. Only rank 0 writes it.
+- `own` is the state of that rank alone.
+- `named` has sections, such as `model` and `optimizer`, that hold state by the name of a parameter or buffer.
+- `shards` has, for each tensor of which the rank wrote only a piece, the whole shape and the piece's offsets.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +20,16 @@ from torch import Tensor
 
 from framework.checkpoint.codec import decode
 from framework.checkpoint.manifest import read_manifest
-from framework.checkpoint.stored import SafetensorsFiles, StoredTensor
 from framework.core.errors import DamagedFileError, RunError
 from framework.core.files import read_object
 from framework.core.schema import COUNT, check_schema, is_number
+from framework.core.tensor_files import Piece, SafetensorsFiles, StoredTensor
 from framework.core.tensors import fill
 
-_PART = {"own": dict, "named": {str: dict}, "shards": {str: [[COUNT]]}}
-_SHARED = {
+_MOST_JSON_BYTES = 2**32
+_RANK_SCHEMA = {"own": dict, "named": {str: dict}, "shards": {str: [[COUNT]]}}
+_OWN_SCHEMA = {"feed": dict, "totals": dict, "callbacks": dict}
+_SHARED_SCHEMA = {
     "progress": {
         **dict.fromkeys(("step", "updates", "skipped", "examples", "epoch", "cursor", "stage"), COUNT),
         "tokens": is_number,
@@ -37,37 +48,34 @@ _SHARED = {
     "rates": {"clock": is_number, "held": is_number, "scores": [is_number]},
     "had_source": bool,
 }
+# What Python and torch raise when they are given data of the wrong kind or shape.
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
 
 
 class Checkpoint:
-    """Verify the directory first: this class trusts the checksums, though not the content."""
+    """One saved step. Tensors are read only when they are asked for, and no method is a collective.
+
+    Call `manifest.verify` first: this class checks that the content makes sense, but not the checksums.
+
+    Args:
+        path: The checkpoint's directory.
+        device: Where to put the tensors that were not on the CPU when they were saved.
+    """
 
     def __init__(self, path: Path, device: torch.device):
         manifest = read_manifest(path)
-        self.path, self.device, self.step, self.ranks = path, device, manifest["step"], manifest["ranks"]
-        self._parts = [read_object(path / f"rank-{rank}.json", 2**32) for rank in range(self.ranks)]
-        self._tensors: dict[str, StoredTensor] = {}
-        shelf = SafetensorsFiles()
+        self.path = path
+        self.device = device
+        self.step: int = manifest["step"]
+        self.ranks: int = manifest["ranks"]  # how many wrote it
+        self._rank_states = [read_object(path / f"rank-{rank}.json", _MOST_JSON_BYTES) for rank in range(self.ranks)]
+        self._shared_is_checked = False
         with self.well_formed():
-            for rank, part in enumerate(self._parts):
-                check_schema(part, _PART, path / f"rank-{rank}.json")
-                file = path / f"rank-{rank}.safetensors"
-                for key, (sizes, dtype) in shelf.describe(file).items():
-                    shape, offsets = part["shards"].get(key, (sizes, [0] * len(sizes)))
-                    stored = self._tensors.setdefault(key, StoredTensor(shelf, key, tuple(shape), dtype))
-                    spans = zip(offsets, sizes, stored.shape, strict=True)
-                    if all(sizes) and any(at + size > whole for at, size, whole in spans):
-                        raise ValueError(f"a piece of {key} lies outside it")
-                    stored.pieces.append((file, tuple(offsets), sizes))
-            for key, stored in self._tensors.items():
-                filled = [(offsets, math.prod(sizes)) for _, offsets, sizes in stored.pieces if all(sizes)]
-                if sum(dict(filled).values()) != math.prod(stored.shape):
-                    raise ValueError(f"the pieces of {key} do not make up the whole tensor")
+            self._tensors = self._index_tensors()
 
     @contextmanager
     def well_formed(self) -> Iterator[None]:
-        """Blame the checkpoint for what goes wrong in taking its content apart."""
+        """Turn the errors that malformed content causes, such as a `KeyError`, into a `DamagedFileError`."""
         try:
             yield
         except (RunError, torch.OutOfMemoryError):
@@ -75,54 +83,98 @@ class Checkpoint:
         except _MALFORMED as error:
             raise DamagedFileError(f"{self.path} is not a well-formed checkpoint ({error!r}).") from error
 
-    def _decode(self, value: Any, like: Tensor | None = None) -> Any:
-        seen: set[str] = set()
-
-        def read(key: str) -> Tensor:
-            if key in seen:  # a small file could otherwise ask for any number of copies
-                raise ValueError(f"{key} is used twice")
-            seen.add(key)
-            stored = self._tensors[key]
-            if like is None or stored.shape != like.shape:
-                return stored[()].to(self.device if like is not None and stored.shape else "cpu", copy=True)
-            tensor = torch.empty_like(like, dtype=stored.dtype, requires_grad=False)
-            fill(tensor, stored)
-            return tensor
-
-        return decode(value, read, self.device)
-
     def shared(self) -> dict[str, Any]:
+        """Return the state that is the same on all ranks. Each call gives a fresh copy, which the caller may change."""
         with self.well_formed():
-            shared = self._decode(self._parts[0]["shared"])
-            check_schema(shared, _SHARED, self.path)
-            if shared["progress"]["step"] != self.step:
-                raise ValueError("its state and its manifest are of different steps")
+            shared = self._decode(self._rank_states[0]["shared"])
+            if not self._shared_is_checked:
+                check_schema(shared, _SHARED_SCHEMA, self.path)
+                if shared["progress"]["step"] != self.step:
+                    raise ValueError("its state and its manifest are of different steps")
+                self._shared_is_checked = True
             return dict(shared)
 
     def own(self, rank: int) -> dict[str, Any]:
+        """Return the state that belonged to one rank alone."""
         with self.well_formed():
-            own = self._decode(self._parts[rank]["own"])
-            check_schema(own, {"feed": dict, "totals": dict, "callbacks": dict}, self.path)
+            own = self._decode(self._rank_states[rank]["own"])
+            check_schema(own, _OWN_SCHEMA, self.path)
             for name, (kind, *numbers) in own["totals"].items():
-                check_schema([] if kind == "library" else numbers, [(None, is_number)], self.path, name)
+                if kind != "library":  # The state of a torchmetrics object can be anything.
+                    check_schema(numbers, [(None, is_number)], self.path, name)
             return dict(own)
 
-    def _section(self, section: str) -> dict[str, Any]:
-        return {name: tree for part in self._parts for name, tree in part["named"].get(section, {}).items()}
-
     def named(self, section: str, like: Mapping[str, Tensor]) -> dict[str, Any]:
-        """The state stored under these names. Tensors shaped as their parameter are sharded as it is."""
+        """Return a section's state for the parameters in `like`. Tensors of a parameter's shape are sharded like it."""
         with self.well_formed():
-            return {
-                name: self._decode(tree, like[name]) for name, tree in self._section(section).items() if name in like
-            }
+            stored = self._section(section)
+            return {name: self._decode(encoded, like[name]) for name, encoded in stored.items() if name in like}
 
     def weights(self, *, averaged: bool) -> dict[str, StoredTensor]:
-        """The model's tensors, tied ones under each of their names. `averaged` gives the ones it is evaluated with."""
+        """Return the model's tensors, with tied ones under each of their names.
+
+        With `averaged`, they are those that the model was evaluated with, such as a moving average if it kept one.
+        """
         with self.well_formed():
             shared = self.shared()
-            trees = self._section("model") | (
-                self._section(shared["averaged"]) if averaged and shared["averaged"] else {}
-            )
-            tensors = {name: self._tensors[tree["tensor"][0]] for name, tree in trees.items()}
+            stored = self._section("model")
+            if averaged and shared["averaged"]:
+                stored |= self._section(shared["averaged"])
+            tensors = {}
+            for name, encoded in stored.items():
+                key, *_ = encoded["tensor"]
+                tensors[name] = self._tensors[key]
             return tensors | {alias: tensors[name] for alias, name in shared["aliases"].items() if name in tensors}
+
+    def _index_tensors(self) -> dict[str, StoredTensor]:
+        """Find each tensor's pieces in the files of all ranks."""
+        files = SafetensorsFiles()
+        tensors: dict[str, StoredTensor] = {}
+        for rank, state in enumerate(self._rank_states):
+            check_schema(state, _RANK_SCHEMA, self.path / f"rank-{rank}.json")
+            path = self.path / f"rank-{rank}.safetensors"
+            for key, written in files.tensors(path).items():
+                shape, offsets = state["shards"].get(key, (written.shape, [0] * len(written.shape)))
+                tensor = tensors.setdefault(key, replace(written, shape=tuple(shape), pieces=[]))
+                tensor.pieces.append(Piece(path, tuple(offsets), written.shape))
+        for tensor in tensors.values():
+            _check_pieces(tensor)
+        return tensors
+
+    def _section(self, section: str) -> dict[str, Any]:
+        """Merge a section over the ranks, because each pipeline stage wrote only its own names."""
+        merged: dict[str, Any] = {}
+        for state in self._rank_states:
+            merged |= state["named"].get(section, {})
+        return merged
+
+    def _decode(self, encoded: Any, parameter: Tensor | None = None) -> Any:
+        """Decode a value, and read its tensors. Those of a parameter's state go where the parameter is."""
+        seen: set[str] = set()
+
+        def read(key: str) -> Tensor:
+            if key in seen:  # A small file could otherwise ask for any number of copies.
+                raise ValueError(f"{key} is used twice")
+            seen.add(key)
+            stored = self._tensors[key]
+            if parameter is not None and stored.shape == parameter.shape:
+                tensor = torch.empty_like(parameter, dtype=stored.dtype, requires_grad=False)
+                fill(tensor, stored)
+                return tensor
+            on_device = parameter is not None and stored.shape != ()  # Optimizers may keep a step count on the CPU.
+            return stored[()].to(self.device if on_device else "cpu", copy=True)
+
+        return decode(encoded, read, self.device)
+
+
+def _check_pieces(tensor: StoredTensor) -> None:
+    """Refuse pieces that leave part of a tensor unwritten, or that claim a far larger tensor than they hold."""
+    sizes = {}
+    for piece in tensor.pieces:
+        spans = zip(piece.offsets, piece.shape, tensor.shape, strict=True)
+        if all(piece.shape):  # A rank's piece is empty if the tensor has fewer rows than there are ranks.
+            if any(offset + size > limit for offset, size, limit in spans):
+                raise ValueError(f"a piece of {tensor.key} lies outside it")
+            sizes[piece.offsets] = math.prod(piece.shape)
+    if sum(sizes.values()) != math.prod(tensor.shape):
+        raise ValueError(f"the pieces of {tensor.key} do not make up the whole tensor")

@@ -1,4 +1,4 @@
-"""Weights in and out, a tensor at a time, as safetensors files with Hugging Face's index."""
+"""Finding, loading and exporting a model's weights, a tensor at a time, as safetensors in Hugging Face's layout."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -7,76 +7,102 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from framework.checkpoint.stored import SafetensorsFiles, StoredTensor
+from framework.compat.torch_tensors import EXTRA_STATE_SUFFIX
 from framework.core.catalog import own_name
 from framework.core.errors import ConfigError, DamagedFileError, nearest, require
 from framework.core.files import read_object, write_json
-from framework.core.tensor_files import size_in_bytes, write_tensors
-from framework.core.tensors import fill
+from framework.core.tensor_files import SafetensorsFiles, StoredTensor, size_in_bytes, write_tensors
+from framework.core.tensors import TensorLike, fill
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"  # names the file of each tensor, if the weights are split into shards
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SHARD_NAME = re.compile(r"[\w.-]{1,200}\.safetensors", re.ASCII)
+_MOST_LISTED = 8  # names for each kind of mismatch in a message
 
 
 class ModelState:
-    """A model's state dict, split into tensors (tied ones once), their other names, and the rest."""
+    """A model's state dict, sorted into the three kinds of entry that are stored differently.
+
+    Attributes:
+        tensors: The parameters and buffers themselves, not copies. A tied one appears only under its first name.
+        aliases: That first name, for each further name of a tied tensor.
+        extra: Everything else, such as what a module's `get_extra_state` returns.
+    """
 
     def __init__(self, model: nn.Module):
         self.model = model
         self.tensors: dict[str, Tensor] = {}
         self.aliases: dict[str, str] = {}
         self.extra: dict[str, Any] = {}
-        self._raw = model.state_dict(keep_vars=True)
-        first: dict[int, str] = {}
-        for key, value in self._raw.items():
+        self._state_dict = model.state_dict(keep_vars=True)
+        first_names: dict[int, str] = {}
+        for key, value in self._state_dict.items():
             name = own_name(key)
-            if not isinstance(value, Tensor) or key.endswith("_extra_state"):
+            if not isinstance(value, Tensor) or key.endswith(EXTRA_STATE_SUFFIX):
                 self.extra[key] = value
-            elif first.setdefault(id(value), name) == name:
+            elif first_names.setdefault(id(value), name) == name:
                 self.tensors[name] = value
             else:
-                self.aliases[name] = first[id(value)]
+                self.aliases[name] = first_names[id(value)]
 
-    def load(self, stored: Mapping[str, Any], origin: str, optional: Collection[str] = (), extra: Any = None) -> None:
-        """Strictly: every tensor that `optional` does not name, and nothing else. A refusal changes nothing."""
-        found = {self.aliases.get(name, name): tensor for name, tensor in stored.items()}
-        exempt = {self.aliases.get(name, name) for name in optional}
-        problems = {
-            "Missing": [name for name in self.tensors if name not in found and name not in exempt],
-            "Left over": [name for name in found if name not in self.tensors],
+    def load(
+        self,
+        stored: Mapping[str, TensorLike],
+        origin: str,
+        optional: Collection[str] = (),
+        extra: dict[str, Any] | None = None,
+    ) -> None:
+        """Copy this rank's part of each stored tensor into the model. If anything does not fit, nothing is copied.
+
+        Args:
+            stored: The tensors by name. A tied one needs only one of its names.
+            origin: Where they come from, for the error message.
+            optional: The names that may be missing.
+            extra: Entries like those of `self.extra`, for the model's `load_state_dict`.
+        """
+        given = {self._first_name(name): tensor for name, tensor in stored.items()}
+        exempt = {self._first_name(name) for name in optional}
+        mismatches = {
+            "Missing": [name for name in self.tensors if name not in given and name not in exempt],
+            "Left over": [name for name in given if name not in self.tensors],
             "Of another shape": [
-                f"{name} is {tuple(found[name].shape)}, not {tuple(tensor.shape)}"
+                f"{name} is {tuple(given[name].shape)}, not {tuple(tensor.shape)}"
                 for name, tensor in self.tensors.items()
-                if name in found and tuple(found[name].shape) != tuple(tensor.shape)
+                if name in given and tuple(given[name].shape) != tuple(tensor.shape)
             ],
             "Tied in the model, but different here": [
-                name for name, tensor in stored.items() if not _same(tensor, found[self.aliases.get(name, name)])
+                name for name, tensor in stored.items() if not _are_equal(tensor, given[self._first_name(name)])
             ],
         }
-        if any(problems.values()):
-            lines = [f"  {label}: {_some(names)}" for label, names in problems.items() if names]
+        if any(mismatches.values()):
+            lines = [f"  {label}: {_list_some(names)}" for label, names in mismatches.items() if names]
             raise ConfigError("\n".join([f"The weights in {origin} do not fit the model.", *lines]))
         for name, tensor in self.tensors.items():
-            if name in found and not tensor.is_meta:
-                fill(tensor, found[name])
-        # A module with hooks of its own may have handed out copies, which it must now take back.
-        real = {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
-        copies = {key: value for key, value in self._raw.items() if key not in self.extra and id(value) not in real}
+            if name in given and not tensor.is_meta:  # A meta tensor belongs to another pipeline stage.
+                fill(tensor, given[name])
+        # A module's state dict hook may have handed out copies. They were filled above, and it must take them back.
+        held = {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
+        copies = {key: each for key, each in self._state_dict.items() if key not in self.extra and id(each) not in held}
         if copies or extra:
             self.model.load_state_dict(copies | (extra or {}), strict=False)
 
+    def _first_name(self, name: str) -> str:
+        return self.aliases.get(name, name)
 
-def _same(one: Any, other: Any) -> bool:
+
+def _are_equal(one: TensorLike, other: TensorLike) -> bool:
     return one is other or one[()].equal(other[()])
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+def _list_some(names: list[str]) -> str:
+    listed = ", ".join(names[:_MOST_LISTED])
+    return listed if len(names) <= _MOST_LISTED else f"{listed} and {len(names) - _MOST_LISTED} more"
 
 
-def export(tensors: Mapping[str, Any], directory: Path, shard_bytes: float) -> None:
-    shards: list[dict[str, Any]] = [{}]
+def export(tensors: Mapping[str, TensorLike], directory: Path, shard_bytes: float) -> None:
+    """Write the tensors to model.safetensors, or to shards with an index if they take more than `shard_bytes`."""
+    shards: list[dict[str, TensorLike]] = [{}]
     filled = 0
     for name, tensor in tensors.items():
         if shards[-1] and filled + size_in_bytes(tensor) > shard_bytes:
@@ -87,17 +113,17 @@ def export(tensors: Mapping[str, Any], directory: Path, shard_bytes: float) -> N
     if len(shards) == 1:
         write_tensors(directory / SINGLE, tensors)
         return
-    files = {f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard for number, shard in enumerate(shards, 1)}
-    for file, shard in files.items():
-        write_tensors(directory / file, shard)
-    index = {name: file for file, shard in files.items() for name in shard}
-    write_json(
-        directory / INDEX, {"metadata": {"total_size": sum(map(size_in_bytes, tensors.values()))}, "weight_map": index}
-    )
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_tensors(directory / file_name, shard)
+        weight_map |= dict.fromkeys(shard, file_name)
+    total_size = sum(map(size_in_bytes, tensors.values()))
+    write_json(directory / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
 
 
 def locate(source: str) -> Path:
-    """A path as it is, or the local copy of a model on the Hugging Face hub."""
+    """Return the path that a `source` names. A model on the Hugging Face hub is downloaded to its cache first."""
     path = Path(source).expanduser()
     if path.exists():
         return path
@@ -105,55 +131,78 @@ def locate(source: str) -> Path:
         raise ConfigError(f"source={source} does not exist. {nearest(source, path.parent.iterdir())}")
     require(_HUB_NAME.fullmatch(source) and path.suffix != ".safetensors", f"source={source} does not exist.")
     try:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils import disable_progress_bars
-
-        disable_progress_bars()
-        return Path(snapshot_download(source, allow_patterns=["model*.safetensors", INDEX]))
+        return _download_quietly(source)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f"source={source} is not a path, and could not be fetched from the hub: {cause}") from error
 
 
+def _download_quietly(name: str) -> Path:
+    from huggingface_hub import snapshot_download, utils
+
+    were_shown = not utils.are_progress_bars_disabled()
+    utils.disable_progress_bars()  # This is a switch for the whole process.
+    try:
+        return Path(snapshot_download(name, allow_patterns=["model*.safetensors", INDEX]))
+    finally:
+        if were_shown:
+            utils.enable_progress_bars()
+
+
 def read_weights(path: Path) -> dict[str, StoredTensor]:
-    """The tensors of a safetensors file, or of a folder with one or with an index."""
+    """Return stored weights by name, without reading their values.
+
+    Args:
+        path: A .safetensors file, a model.safetensors.index.json, or a folder with model.safetensors or that index.
+
+    Example:
+        weight = read_weights(Path("run/weights"))["head.weight"][()]  # [()] reads the whole tensor
+    """
+    files = SafetensorsFiles()
+    tensors: dict[str, StoredTensor] = {}
+    for file in _weight_files(path):
+        for key, tensor in files.tensors(file).items():
+            if key in tensors:
+                raise DamagedFileError(f"{key} is in both {tensors[key].pieces[0].path} and {file}.")
+            tensors[key] = tensor
+    return tensors
+
+
+def _weight_files(path: Path) -> list[Path]:
     if path.name == INDEX:
-        files = _shards(path.parent)
-    elif not path.is_dir():
+        return _indexed_files(path.parent)
+    if not path.is_dir():
         require(
             path.suffix == ".safetensors",
             f"{path} is not a .safetensors file. Pickled weights can run code, so they are not loaded.",
         )
-        files = [path]
-    elif (path / SINGLE).exists():  # before the index, as transformers does
-        files = [_member(path, SINGLE)]
-    else:
-        require((path / INDEX).exists(), f"{path} holds neither a checkpoint, nor {SINGLE}, nor {INDEX}.")
-        files = _shards(path)
-    shelf, tensors = SafetensorsFiles(), dict[str, StoredTensor]()
-    for file in files:
-        for key, (shape, dtype) in shelf.describe(file).items():
-            if key in tensors:
-                raise DamagedFileError(f"{key} is in both {tensors[key].pieces[0][0]} and {file}.")
-            tensors[key] = StoredTensor(shelf, key, shape, dtype, [(file, (0,) * len(shape), shape)])
-    return tensors
+        return [path]
+    if (path / SINGLE).exists():  # It comes before the index, as it does in transformers.
+        return [_file_inside(path, SINGLE)]
+    require((path / INDEX).exists(), f"{path} holds neither a checkpoint, nor {SINGLE}, nor {INDEX}.")
+    return _indexed_files(path)
 
 
-def _shards(folder: Path) -> list[Path]:
-    places = read_object(_member(folder, INDEX)).get("weight_map")
-    names = list(places.values()) if isinstance(places, dict) else []
+def _indexed_files(folder: Path) -> list[Path]:
+    weight_map = read_object(_file_inside(folder, INDEX)).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(name, str) and _SHARD_NAME.fullmatch(name) for name in names):
         raise DamagedFileError(f"{folder / INDEX} must map tensors to safetensors files in its own folder.")
-    return [_member(folder, name) for name in sorted(set(names))]
+    return [_file_inside(folder, name) for name in sorted(set(names))]
 
 
-def _member(folder: Path, name: str) -> Path:
-    """A file that is really in the folder. Only the hub's cache may link out of one, to its store of blobs."""
-    file, home = folder / name, folder.resolve()
+def _file_inside(folder: Path, name: str) -> Path:
+    """Return a file that really is in the folder. Only the hub's cache may link out of one, to its store of blobs."""
+    file = folder / name
     if not file.is_file():
         raise DamagedFileError(f"{file} is missing, or is not a file.")
-    real = file.resolve()
-    cached = home.match("models--*/snapshots/*") and real.is_relative_to(home.parents[2]) and "blobs" in real.parts
-    if real.parent != home and not cached:
+    real_folder = folder.resolve()
+    real_file = file.resolve()
+    is_hub_blob = (
+        real_folder.match("models--*/snapshots/*")
+        and real_file.is_relative_to(real_folder.parents[2])
+        and "blobs" in real_file.parts
+    )
+    if real_file.parent != real_folder and not is_hub_blob:
         raise DamagedFileError(f"{file} is a link out of its folder. Copy the file there, or give it as the source.")
     return file

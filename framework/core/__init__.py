@@ -1,1 +1,1 @@
-"""The vocabulary that every other layer shares."""
+"""What all other layers share: `Loss`, tasks, events, directives, durations, errors, and safe use of files."""

@@ -1,7 +1,8 @@
-"""Writing files so that a kill leaves the old or the new, and reading ones that may be damaged."""
+"""Writing files so that a kill leaves either the old content or the new, and reading files that may be damaged."""
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,12 +11,13 @@ from typing import Any
 
 from framework.core.errors import ConfigError, DamagedFileError, RunError
 
-_LONGEST_LINE = 2**24
+_LONGEST_LINE = 2**24  # in bytes; a damaged log may have no line ends at all
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Name the path in a failure to write, which the operating system's error often does not."""
+    """Turn a failure to write into a `RunError` that names the path, as the system's own error often does not."""
     try:
         yield
     except OSError as error:
@@ -32,7 +34,8 @@ def sync(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.partial")
+    """Write or replace a UTF-8 file atomically."""
+    draft = _draft_of(path)
     with writing(path):
         try:
             draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
@@ -42,24 +45,60 @@ def write_text(path: Path, text: str) -> None:
             draft.unlink(missing_ok=True)
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)  # numpy's numbers stay numbers
-
-
-def to_json(value: Any, indent: int | None = None, default: Callable[[Any], Any] = _plain) -> str:
-    """Strict JSON, which has no NaN or infinity: those become null."""
-    try:
-        return json.dumps(value, indent=indent, default=default, allow_nan=False)
-    except ValueError:
-        return to_json(json.loads(json.dumps(value, default=default), parse_constant=lambda _: None), indent)
-
-
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
+    """Write or replace a file of strict JSON atomically."""
     write_text(path, to_json(value, indent=1) + "\n")
 
 
+@contextmanager
+def new_directory(path: Path) -> Iterator[Path]:
+    """Yield an empty directory to fill. On success it takes the place of `path`, and of whatever was there."""
+    draft = _draft_of(path)
+    with writing(path):
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        yield draft
+        commit_directory(draft, path)
+
+
+def commit_directory(draft: Path, path: Path) -> None:
+    """Rename a finished directory to `path`. A kill midway leaves the earlier one as `.NAME.replaced`."""
+    replaced = path.with_name(f".{path.name}.replaced")
+    sync(draft)
+    if path.exists():
+        shutil.rmtree(replaced, ignore_errors=True)
+        path.rename(replaced)
+    draft.rename(path)
+    sync(path.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def _as_json_value(value: Any) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)  # Arrays and numpy's numbers stay numbers.
+
+
+def to_json(value: object, indent: int | None = None, default: Callable[[Any], object] = _as_json_value) -> str:
+    """Return strict JSON, in which NaN and infinity become null. `default` converts what JSON has no type for."""
+    try:
+        return json.dumps(value, indent=indent, default=default, allow_nan=False)
+    except ValueError:
+        with_nulls = json.loads(json.dumps(value, default=default), parse_constant=lambda _: None)
+        return to_json(with_nulls, indent)
+
+
+def escape_formula(cell: object) -> object:
+    """Put an apostrophe before a CSV cell whose text a spreadsheet would run as a formula."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(cell):
+        return f"'{cell}"
+    return cell
+
+
 def read_text(path: Path) -> str:
-    """A file that a person wrote, with any byte-order mark and line endings."""
+    """Read a UTF-8 file that a person wrote, with or without a byte-order mark, and with any line endings."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -69,7 +108,7 @@ def read_text(path: Path) -> str:
 
 
 def read_object(path: Path, limit: int = 2**28) -> dict[str, Any]:
-    """The JSON object in a file of at most `limit` bytes."""
+    """Read the JSON object in a file of at most `limit` bytes. Anything else raises `DamagedFileError`."""
     try:
         if not path.is_file() or path.stat().st_size > limit:
             raise ValueError(f"it is missing, or larger than {limit:,} bytes")
@@ -82,7 +121,7 @@ def read_object(path: Path, limit: int = 2**28) -> dict[str, Any]:
 
 
 def read_lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
-    """Each whole line of a JSON Lines log with its value. A last line that a kill tore is left out."""
+    """Yield each line of a JSON Lines log, if it exists, with its object. A last line that a kill tore is left out."""
     if not path.exists():
         return
     if not path.is_file():
@@ -92,32 +131,10 @@ def read_lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
             try:
                 value = json.loads(line)
             except (ValueError, RecursionError) as error:
-                if file.read(1):
+                if file.read(1):  # More follows, so it is not a torn last line.
                     raise DamagedFileError(f"{path}, line {number}, is not JSON: {error}") from error
                 return
             if not isinstance(value, dict):
                 raise DamagedFileError(f"{path}, line {number}, is not a JSON object.")
             if line.endswith(b"\n"):
                 yield line, value
-
-
-@contextmanager
-def new_directory(path: Path) -> Iterator[Path]:
-    """Fill a draft, which then takes the place of `path` and of whatever was there."""
-    draft = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        yield draft
-        commit_directory(draft, path)
-
-
-def commit_directory(draft: Path, path: Path) -> None:
-    replaced = path.with_name(f".{path.name}.replaced")
-    sync(draft)
-    if path.exists():
-        shutil.rmtree(replaced, ignore_errors=True)
-        path.rename(replaced)
-    draft.rename(path)
-    sync(path.parent)
-    shutil.rmtree(replaced, ignore_errors=True)

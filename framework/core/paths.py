@@ -4,4 +4,5 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent
 _ROOT = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent
-CONF, SHIPPED = _ROOT / "conf", _ROOT / "experiments"
+CONF = _ROOT / "conf"
+SHIPPED = _ROOT / "experiments"

@@ -1,4 +1,4 @@
-"""Ready-made tasks. Each has the two-part form that pipelines need: `inputs` and `loss`."""
+"""Ready-made tasks. Each is a `TwoPartTask`, so it also works in a pipeline."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from framework.compat.torch_tensors import NLL_LOSS_NODE, saved_total_weight
 from framework.core.errors import RunError, require, require_callable
 from framework.core.loss import Loss, Mean
 
-IGNORED = -100
-_MODULES: dict[Any, type[nn.Module]] = {
+IGNORED = -100  # the label of a position that does not count, as in torch's cross-entropy
+
+_LOSS_MODULES: dict[Callable[..., Tensor], type[nn.Module]] = {
     F.cross_entropy: nn.CrossEntropyLoss,
     F.nll_loss: nn.NLLLoss,
     F.mse_loss: nn.MSELoss,
@@ -23,11 +25,11 @@ _MODULES: dict[Any, type[nn.Module]] = {
     F.binary_cross_entropy: nn.BCELoss,
     F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
 }
-_ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
+_ELEMENTWISE_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
 
 
 def call(model: Callable[..., Any], inputs: Any) -> Any:
-    """A mapping is passed as keywords, a list or tuple as arguments, and anything else as it is."""
+    """Call a model with a mapping as keywords, with a list or tuple as arguments, or with anything else as it is."""
     if isinstance(inputs, Tensor):
         return model(inputs)
     if isinstance(inputs, Mapping):
@@ -36,15 +38,30 @@ def call(model: Callable[..., Any], inputs: Any) -> Any:
 
 
 def accuracy(outputs: Tensor, targets: Tensor) -> Mean:
-    """The share of labelled targets whose class, along dimension 1, scores highest."""
+    """The share of labelled targets whose class scores highest, as a metric for `Supervised`.
+
+    Args:
+        outputs: Scores with the classes along dimension 1, as torch's cross-entropy takes them.
+        targets: Class numbers. Negative ones, such as the -100 of padding, are left out.
+    """
     return Mean((outputs.argmax(1) == targets).sum(), (targets >= 0).sum())
 
 
 class Supervised:
-    """`criterion(model(inputs), targets)` for `(inputs, targets)` batches.
+    """The task `criterion(model(inputs), targets)`, for examples that are `(inputs, targets)`.
 
-    Each metric is a torchmetrics object, or a function of outputs and targets that returns a mean over
-    the batch or a `Mean`, `Sum`, `Max` or `Min`.
+    Longer tuples give the model several arguments; the targets come last. If the model's output has `logits`, those
+    are used.
+
+    Args:
+        criterion: A loss module or function of outputs and targets. For torch's cross-entropy and NLL loss, a batch
+            weighs as much as its targets do, given `ignore_index` and class weights. For any other, it weighs as
+            much as it has examples, and the criterion is taken for a mean unless its `reduction` is `sum`.
+        metrics: Further values to log, by name. Each is a torchmetrics object, or a function of outputs and targets
+            that returns a mean over the batch, or a `Mean`, `Sum`, `Max` or `Min`. An entry of None is left out.
+
+    Example:
+        Supervised(nn.CrossEntropyLoss(label_smoothing=0.1), metrics={"accuracy": accuracy})
     """
 
     def __init__(
@@ -52,17 +69,21 @@ class Supervised:
     ):
         require_callable("task.criterion", criterion)
         require(not isinstance(criterion, type), "task.criterion is a class. Give an instance, with no _partial_.")
+        metrics = metrics or {}
         require(
-            isinstance(metrics or {}, Mapping) or hasattr(metrics, "items"),
+            hasattr(metrics, "items"),  # torchmetrics' MetricCollection is not a Mapping
             "task.metrics must map names to metrics, such as {accuracy: {_target_: framework.accuracy}}.",
         )
         self.criterion = _as_module(criterion)
-        self.metrics = {name: metric for name, metric in (metrics or {}).items() if metric is not None}
+        self.metrics = {name: metric for name, metric in metrics.items() if metric is not None}
         for name, metric in self.metrics.items():
             require_callable(f"task.metrics.{name}", getattr(metric, "update", metric))
-        self._by_class = type(self.criterion) in (nn.CrossEntropyLoss, nn.NLLLoss)
+        # A subclass may compute anything, so only torch's own two classes are taken apart.
+        is_class_loss = type(self.criterion) in (nn.CrossEntropyLoss, nn.NLLLoss)
+        self._total_and_weight = _sum_over_targets if is_class_loss else _sum_over_examples
 
     def to(self, device: torch.device, dtype: torch.dtype | None) -> None:
+        """Move the tensors of the criterion and the metrics, such as class weights. The run calls this itself."""
         for part in (self.criterion, *self.metrics.values()):
             if isinstance(part, nn.Module):
                 part.to(device=device, dtype=dtype)
@@ -71,6 +92,7 @@ class Supervised:
         return self.loss(call(model, self.inputs(batch)), batch)
 
     def inputs(self, batch: Any) -> Any:
+        """Return all of the batch but its targets. A batch to predict on need have none."""
         if isinstance(batch, Tensor):
             return batch
         if not isinstance(batch, list | tuple):
@@ -81,59 +103,70 @@ class Supervised:
         return batch[0] if len(batch) <= 2 else tuple(batch[:-1])
 
     def loss(self, outputs: Any, batch: Any) -> Loss:
+        """Compare the model's outputs with the batch's targets."""
         if isinstance(batch, Tensor) or len(batch) < 2:
             raise RunError("Supervised takes (inputs, targets) examples, but these have no targets.")
         targets = batch[-1]
         outputs = getattr(outputs, "logits", outputs)
-        total, weight = self._classes(outputs, targets) if self._by_class else self._rows(outputs, targets)
+        total, weight = self._total_and_weight(self.criterion, outputs, targets)
         if not self.metrics:
             return Loss(total, weight)
         scores = outputs.detach()
-        return Loss(total, weight, {name: _measure(each, scores, targets) for name, each in self.metrics.items()})
-
-    def _classes(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Any]:
-        criterion: Any = self.criterion
-        classes, ignored = criterion.weight, criterion.ignore_index
-        if isinstance(criterion, nn.NLLLoss):
-            total = F.nll_loss(outputs, targets, classes, ignore_index=ignored, reduction="sum")
-        else:
-            smoothing = criterion.label_smoothing
-            total = F.cross_entropy(
-                outputs, targets, classes, ignore_index=ignored, reduction="sum", label_smoothing=smoothing
-            )
-        if targets.is_floating_point():
-            return total, targets.numel() // targets.shape[1]
-        if total.dtype.itemsize >= 4 and type(total.grad_fn).__name__ == "NllLossBackward0":  # it has counted already
-            return total, total.grad_fn._saved_total_weight  # type: ignore[union-attr]
-        counted = targets != ignored
-        return total, counted.sum() if classes is None else (classes[targets * counted] * counted).sum()
-
-    def _rows(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, int]:
-        if isinstance(self.criterion, _ELEMENTWISE):
-            if outputs.shape != targets.shape:
-                raise RunError(
-                    f"The outputs have shape {tuple(outputs.shape)} and the targets {tuple(targets.shape)}, but "
-                    f"{type(self.criterion).__name__} compares them number by number. Make the shapes equal."
-                )
-            if targets.dtype != outputs.dtype:  # Python's numbers are collated as float64 or int64
-                targets = targets.to(torch.promote_types(outputs.dtype, torch.float32))
-        value, rows = self.criterion(outputs, targets), len(targets)
-        if getattr(self.criterion, "reduction", None) == "sum":
-            return value, rows
-        return (value.mean() if value.ndim else value) * rows, rows
+        return Loss(total, weight, {name: _measure(metric, scores, targets) for name, metric in self.metrics.items()})
 
 
-def _as_module(criterion: Any) -> Any:
-    """The module form of torch's common losses, which shows their kind and options."""
-    function, options = (criterion.func, criterion.keywords) if isinstance(criterion, partial) else (criterion, {})
-    for functional, module in _MODULES.items():
+def _as_module(criterion: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Replace one of torch's common loss functions with its module, whose kind and options can be seen."""
+    function = criterion.func if isinstance(criterion, partial) else criterion
+    options = criterion.keywords if isinstance(criterion, partial) else {}
+    for functional, module in _LOSS_MODULES.items():
         if function is functional:
-            with suppress(TypeError):  # mse_loss and its like take a weight that their modules do not
+            with suppress(TypeError):  # mse_loss and its like take a weight that their modules do not.
                 return module(**options)
     return criterion
 
 
-def _measure(metric: Any, outputs: Tensor, targets: Tensor) -> Any:
+def _sum_over_targets(criterion: Any, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | int]:
+    """Return a cross-entropy or an NLL loss as a sum, and the weight by which torch would divide that for a mean."""
+    class_weights = criterion.weight
+    ignored = criterion.ignore_index
+    if isinstance(criterion, nn.NLLLoss):
+        total = F.nll_loss(outputs, targets, class_weights, ignore_index=ignored, reduction="sum")
+    else:
+        smoothing = criterion.label_smoothing
+        total = F.cross_entropy(
+            outputs, targets, class_weights, ignore_index=ignored, reduction="sum", label_smoothing=smoothing
+        )
+    if targets.is_floating_point():  # The targets are probabilities, with the classes along dimension 1.
+        return total, targets.numel() // targets.shape[1]
+    if total.dtype.itemsize >= 4 and type(total.grad_fn).__name__ == NLL_LOSS_NODE:  # 16 bits would round the weight.
+        return total, saved_total_weight(total.grad_fn)
+    counted = targets != ignored
+    if class_weights is None:
+        return total, counted.sum()
+    return total, (class_weights[targets * counted] * counted).sum()
+
+
+def _sum_over_examples(criterion: Any, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | int]:
+    """Return any criterion's loss as a sum over the examples, and their number."""
+    if isinstance(criterion, _ELEMENTWISE_LOSSES):
+        if outputs.shape != targets.shape:
+            raise RunError(
+                f"The outputs have shape {tuple(outputs.shape)} and the targets {tuple(targets.shape)}, but "
+                f"{type(criterion).__name__} compares them number by number. Make the shapes equal."
+            )
+        if targets.dtype != outputs.dtype:  # Python's numbers are collated as float64 or int64.
+            targets = targets.to(torch.promote_types(outputs.dtype, torch.float32))
+    value = criterion(outputs, targets)
+    examples = len(targets)
+    if getattr(criterion, "reduction", None) == "sum":
+        return value, examples
+    mean = value.mean() if value.ndim else value
+    return mean * examples, examples
+
+
+def _measure(metric: Any, outputs: Tensor, targets: Tensor) -> object:
+    """Apply one of the metrics of `Supervised`, and return an entry for `Loss.metrics`."""
     if hasattr(metric, "update"):
         metric.update(outputs, targets)
         return metric
@@ -142,53 +175,76 @@ def _measure(metric: Any, outputs: Tensor, targets: Tensor) -> Any:
 
 
 class NextToken:
-    """A language model from `tokens` to logits, on the batches of the `text` and `tokens` datasets."""
+    """The task of a plain language model: cross-entropy for each labelled token.
 
-    def __call__(self, model: nn.Module, batch: Any) -> Loss:
+    A batch holds `tokens` and `labels` of the same shape, as `data=text` and `data=tokens` give them. The labels
+    are already shifted, and -100 marks those to leave out. `model(tokens)` returns (batch, length, vocabulary) logits.
+    """
+
+    def __call__(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Loss:
         return self.loss(model(self.inputs(batch)), batch)
 
-    def inputs(self, batch: Any) -> Tensor:
+    def inputs(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """Return the batch's tokens."""
         return batch["tokens"]
 
-    def loss(self, outputs: Tensor, batch: Any) -> Loss:
+    def loss(self, outputs: Tensor, batch: Mapping[str, Tensor]) -> Loss:
+        """Compare the logits with the batch's labels."""
         return _cross_entropy(outputs, batch["labels"])
 
 
 class CausalLM:
-    """Next-token prediction for a Hugging Face model, weighted by labelled tokens.
+    """The task of a Hugging Face causal language model: cross-entropy for each labelled token.
 
-    Batches hold `input_ids`, and `labels` in which -100 marks the tokens to leave out. Without `labels`,
-    every token that `attention_mask` keeps is predicted.
+    A batch is a mapping with `input_ids`, and with `labels` that are not shifted, in which -100 marks the tokens to
+    leave out. Without `labels`, every token that `attention_mask` keeps is predicted. The model gets all tensors but
+    the labels as keywords, so any loss of its own is not used.
+
+    Example:
+        Runner(AutoModelForCausalLM.from_pretrained(name), CausalLM(), Data(tokenized, collate=Pad()))
     """
 
-    def __call__(self, model: nn.Module, batch: Any) -> Loss:
+    def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> Loss:
         return self.loss(model(**self.inputs(batch)), batch)
 
-    def inputs(self, batch: Any) -> dict[str, Any]:
+    def inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the model's keywords, which also turn off its cache of keys and values."""
         return {**_model_inputs(batch), "use_cache": False}
 
-    def loss(self, outputs: Any, batch: Any) -> Loss:
+    def loss(self, outputs: Any, batch: Mapping[str, Any]) -> Loss:
+        """Compare the logits at each position with the label at the next."""
         labels = batch.get("labels")
         if labels is None:
             labels = batch["input_ids"]
             if "attention_mask" in batch:
                 labels = labels.masked_fill(batch["attention_mask"] == 0, IGNORED)
         # Shifting the labels, and not the far larger logits, saves a copy.
-        following = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
-        return _cross_entropy(getattr(outputs, "logits", outputs), following)
+        next_labels = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+        return _cross_entropy(getattr(outputs, "logits", outputs), next_labels)
 
 
 class Classifier:
-    """A Hugging Face model whose logits line up with `labels`: text, token or image classes, masked words."""
+    """The task of a Hugging Face model that classifies texts, tokens or images, or fills in masked words.
 
-    def __call__(self, model: nn.Module, batch: Any) -> Loss:
+    A batch is a mapping with class numbers in `labels` or `label`, where -100 marks those to leave out. The model
+    gets all other tensors as keywords, and returns logits with the classes last. The loss is the cross-entropy for
+    each label, and `accuracy` is logged with it.
+
+    Example:
+        Runner(model, Classifier(), Data(tokenized, collate=Pad(mask="attention_mask")))
+    """
+
+    def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> Loss:
         return self.loss(model(**self.inputs(batch)), batch)
 
-    def inputs(self, batch: Any) -> dict[str, Any]:
+    def inputs(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Return the model's keywords."""
         return _model_inputs(batch)
 
-    def loss(self, outputs: Any, batch: Any) -> Loss:
-        logits, labels = getattr(outputs, "logits", outputs), batch.get("labels", batch.get("label"))
+    def loss(self, outputs: Any, batch: Mapping[str, Any]) -> Loss:
+        """Compare the logits with the batch's labels."""
+        logits = getattr(outputs, "logits", outputs)
+        labels = batch.get("labels", batch.get("label"))
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             raise RunError(
                 f"Classifier needs class numbers in the field label or labels; the fields are {', '.join(batch)}. "
@@ -198,7 +254,7 @@ class Classifier:
         return Loss(loss.total, loss.weight, {"accuracy": (logits.argmax(-1) == labels).sum()})
 
 
-def _model_inputs(batch: Any) -> dict[str, Any]:
+def _model_inputs(batch: object) -> dict[str, Tensor]:
     if not isinstance(batch, Mapping):
         raise RunError("This task takes examples that are mappings. For (inputs, targets), use framework.Supervised.")
     if isinstance(batch.get("input_ids"), list):
@@ -207,5 +263,6 @@ def _model_inputs(batch: Any) -> dict[str, Any]:
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Loss:
+    """Return the cross-entropy of logits with the classes last, computed in at least float32."""
     scores = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
     return Loss(F.cross_entropy(scores, labels.flatten(), reduction="sum"), (labels != IGNORED).sum())

@@ -3,7 +3,7 @@
 import csv
 import io
 
-from framework.core.cells import as_text
+from framework.core.files import escape_formula
 from framework.report.ranking import Comparison, text
 
 _BEFORE = ("folder", "status", "step")
@@ -20,5 +20,5 @@ def summary_csv(comparison: Comparison) -> str:
         score = [run.value, run.objective.metric, run.checkpoint] if run.objective and run.ranked else [None] * 3
         rows.append([run.name, run.status, run.step, *values, *score, *map(run.metrics.get, metrics), run.reason])
     file = io.StringIO()
-    csv.writer(file).writerows(map(as_text, row) for row in rows)
+    csv.writer(file).writerows(map(escape_formula, row) for row in rows)
     return file.getvalue()

@@ -4,8 +4,7 @@ import csv
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from framework.core.cells import as_text
-from framework.core.files import writing
+from framework.core.files import escape_formula, writing
 from framework.trackers.tracker import Tracker, Tracking
 
 
@@ -24,7 +23,7 @@ class CSV(Tracker):
                 self._file.close()
             self._file = self.path.open("w", encoding="utf-8", newline="")
             self._writer = csv.writer(self._file)
-            self._writer.writerow(map(as_text, self.columns))
+            self._writer.writerow(map(escape_formula, self.columns))
             self._add(self.run.history())
 
     def _add(self, rows: Iterable[dict[str, Any]]) -> None:
