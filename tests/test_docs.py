@@ -15,8 +15,8 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-import yaml
 
+from framework.config.schema import base_config
 from tests.processes import cli
 
 ROOT = Path(__file__).parent.parent
@@ -114,12 +114,12 @@ def test_the_reference_lists_every_option_in_its_group():
 
 
 def test_the_reference_lists_every_key_of_the_base_config():
-    base = yaml.safe_load((ROOT / "conf/config.yaml").read_text())
-    del base["defaults"], base["hydra"]
+    base = base_config()
     keys = [
         f"{key}.{inner}" if inner else key
         for key, value in base.items()
         for inner in (value if value and isinstance(value, dict) else [""])
     ]
+    assert len(keys) > 30
     reference = prose(ROOT / "docs/config.md") + prose(ROOT / "docs/sweeps.md")
     assert not [key for key in keys if f"`{key}`" not in reference]

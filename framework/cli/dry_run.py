@@ -16,7 +16,7 @@ from framework.distributed.world import World
 from framework.engine.build import make_data
 from framework.engine.plan import batch_arithmetic, length
 from framework.engine.settings import Stage
-from framework.optim import TorchSchedule
+from framework.optim import Schedule, TorchSchedule
 from framework.optim.groups import construct
 from framework.optim.torch_schedule import SchedulerDriver
 from framework.terminal.console import aligned, console, number
@@ -64,6 +64,7 @@ def _rates(stage: Stage, timeline: Timeline) -> list[float]:
     assert stage.optimizer is not None
     optimizer = construct(stage.optimizer, [{"params": [torch.zeros(1, 1, requires_grad=True)]}])
     group, schedule = optimizer.param_groups[0], stage.scheduler
+    assert isinstance(schedule, Schedule | TorchSchedule)
     stride = (timeline.epoch_steps or 1) if schedule.step_on == "epoch" else 1
     points = [(timeline.end - 1) * place // (_WIDTH - 1) // stride for place in range(_WIDTH)]
     if not isinstance(schedule, TorchSchedule):

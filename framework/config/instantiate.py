@@ -1,207 +1,201 @@
-"""From a job to a `Runner`. Validation is the same walk, with nothing slow being made."""
+"""From a job to a `Runner`. Validation takes the same way, but makes nothing that may be slow."""
 
+import copy
 import inspect
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Collection, Mapping
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import torch
+from omegaconf import OmegaConf
 from torch.optim.lr_scheduler import LRScheduler
 
-from framework.config.experiments import GROUP, parse_yaml
+from framework.config import schema
 from framework.config.job import Job
-from framework.config.stored import digest, dump
-from framework.config.targets import Targets, Unbuilt
-from framework.config.tree import Key, Tree, dotted
+from framework.config.stored import digest
+from framework.config.targets import Instantiator, Placeholder
+from framework.config.tree import ConfigTree, Key, dotted, get
 from framework.core.duration import Duration
-from framework.core.errors import ConfigError, require, require_choice, require_count
+from framework.core.errors import ConfigError, require
 from framework.core.objective import Objective
-from framework.core.paths import CONF
 from framework.core.seeds import seed_everything
 from framework.core.timeline import Progress, Timeline
+from framework.engine.declarations import Build, Declaration
 from framework.engine.listeners import check_callback
 from framework.engine.live import check_bounds
-from framework.engine.settings import Invocation, Settings, Stage
+from framework.engine.settings import Invocation, Stage, by_name, check_seed
 from framework.optim import Schedule, TorchSchedule
 from framework.optim.groups import check_rules, construct
 from framework.optim.torch_schedule import SchedulerDriver
 from framework.runner import Runner
 
-_OBJECTS = ("precision", "accumulation", "clipping", "gc", "parallel")
-_GROUPS = (*_OBJECTS, "optimizer", "scheduler", "data", "tracker", "callbacks", GROUP)
-_SECTIONS = ("log", "evaluate", "checkpoint", "load", "export")  # log.every becomes log_every
-_AS_THEY_ARE = (
-    "seed",
-    "duration",
-    "time_limit",
-    "threads",
-    "device",
-    "compile",
-    "max_non_finite",
-    "freeze",
-    "bounds",
-    "source",
-)
-_OF_A_STAGE = ("duration", "data", "task", "freeze", "optimizer", "scheduler")
+_SETTINGS = {declared.name: declared for declared in schema.RUN_SETTINGS}
+_OF_A_STAGE = [_SETTINGS[each.name] for each in fields(Stage)]
+# An object may draw random numbers as it is made, so the order bears on a run's result. The settings that are not
+# listed here follow in the order of their fields.
+_MADE_FIRST = ("precision", "accumulation", "clipping", "gc", "parallel", "predict", "step")
+_UNSET: Any = object()  # The config leaves the setting to its default, or in a stage to the run's.
 
 
-@cache
-def _base() -> Any:
-    path = CONF / "config.yaml"
-    return {
-        key: value
-        for key, value in parse_yaml(path.read_text(), path).items_ex(resolve=False)
-        if key not in ("defaults", "hydra")
-    }
+def instantiate(job: Job) -> Runner:
+    """Make the job's runner. It makes the model and the data only when it is started."""
+    return _RunnerBuilder(job, validating=False).build_runner()
 
 
 def validate(job: Job, ranks: int | None = None) -> None:
-    """Check all that can be checked without making the model or the data."""
+    """Check all that can be checked without making the model or the data. `ranks` is by default the config's."""
     try:
-        settings = _Walk(job, dry=True).runner()
-        if not isinstance(settings.parallel, Unbuilt):
-            settings.check_layout(ranks or job.values()["ranks"])
-        for stage in settings.full_stages():
-            _check_schedule(stage, settings)
+        runner = _RunnerBuilder(job, validating=True).build_runner()
+        for name, callback in by_name(runner.callbacks).items():
+            if isinstance(callback, Placeholder) and inspect.isclass(callback.target):
+                check_callback(name, callback.target)
+        if not isinstance(runner.parallel, Placeholder):
+            runner.check_layout(ranks or job.values()["ranks"])
+        for stage in runner.full_stages():
+            _check_optimizer_and_schedule(stage)
     except ConfigError as error:
         raise job.located(error) from error
 
 
-def instantiate(job: Job) -> Runner:
-    return _Walk(job, dry=False).runner()
-
-
-def _check_schedule(stage: Stage, settings: Settings) -> None:
-    """Lengths in epochs have to wait for the data."""
+def _check_optimizer_and_schedule(stage: Stage) -> None:
+    """Try both on a stand-in parameter. A length in epochs is not known without the data, so it is left out."""
+    assert stage.optimizer is not None
+    check_rules(stage.optimizer, stage.groups or {})
     total = Duration.parse(stage.duration)
     if isinstance(stage.scheduler, Schedule):
-        lengths = [each for phase in stage.scheduler.named.values() for each in (phase.duration, phase.until)]
-        if total.unit != "epochs" and not any("epoch" in str(each).lower() for each in lengths):
+        lengths = [length for phase in stage.scheduler.named.values() for length in (phase.duration, phase.until)]
+        if total.unit != "epochs" and not any("epoch" in str(length).lower() for length in lengths):
             stage.scheduler.plan(Timeline(Progress(), total, None, 1))
-    elif isinstance(stage.scheduler, TorchSchedule) and total.unit == "steps" and stage.optimizer and not stage.groups:
-        stand_in = construct(stage.optimizer, [{"params": [torch.zeros(1, 1, requires_grad=True)]}])
-        SchedulerDriver(stage.scheduler, [stand_in], Objective()).replay(int(total.amount))
+    elif isinstance(stage.scheduler, TorchSchedule) and total.unit == "steps" and not stage.groups:
+        optimizer = construct(stage.optimizer, [{"params": [torch.zeros(1, 1, requires_grad=True)]}])
+        SchedulerDriver(stage.scheduler, [optimizer], Objective()).replay(int(total.amount))
 
 
-class _Walk(Targets):
-    def runner(self) -> Runner:
-        job, base = self.job, _base()
-        values = job.values()
-        self._check_keys(values | job.command, [*base, *_GROUPS], ())
-        for section in (*_SECTIONS, "objective", "sweep"):
-            self._check_keys((values | job.command).get(section) or {}, base[section], (section,))
-        require_choice("mode", values["mode"], ["train", "evaluate", "predict"])
-        require_count("ranks", values["ranks"])
-        parameters = inspect.signature(Settings).parameters
-        given: dict[str, Any] = {}
-        for key in [*((name,) for name in _AS_THEY_ARE), *((s, name) for s in _SECTIONS for name in base[s])]:
-            node = values if len(key) == 1 else values.get(key[0]) or {}
-            if key[-1] in node:
-                name = "_".join(key)
-                build = self.function if name == "export_hook" else lambda value, key: value
-                given[name] = build(self.typed(node[key[-1]], parameters[name], key), key)
-        require_count("seed", given.get("seed", 0), 0)
-        if not self.dry:
-            seed_everything(given.get("seed", 0))  # a task or callback may draw numbers as it is made
-        given["threads"] = given.get("threads") or job.threads
-        check_bounds(given.get("bounds") or {})
-        for name in _OBJECTS:
-            if values.get(name) is not None:
-                given[name] = self.function(values[name], (name,))
-        given["clipping"] = given.get("clipping")
-        for name in ("predict", "step"):
-            given[name] = self.function(values.get(name), (name,))
-        stages = self._named(values, "stages")
-        record = Invocation(str(values.get(GROUP)), digest=digest(job.settings), group=job.group, rewind=job.rewind)
-        if not self.dry:
-            record.config, record.hyperparameters = dump(job.config), job.settings
-            record.differences, record.material = job.changes.lines, job.changes.material
-        return Runner(
-            model=self._later(values.get("model"), ("model",)),
-            **self._parts(values, required=True),
-            **given,
-            objective=Objective(**(values.get("objective") or {})),
-            trackers={
-                name: self._object(node, ("tracker", name)) for name, node in self._named(values, "tracker").items()
-            },
-            callbacks={name: self._callback(name, node) for name, node in self._named(values, "callbacks").items()},
-            stages={name: self._stage(node, ("stages", name)) for name, node in stages.items()},
-            directory=job.directory,
-            invocation=record,
+class _RunnerBuilder:
+    """Builds each argument of `Runner` from a job's config, in the way that the setting's declaration says."""
+
+    def __init__(self, job: Job, *, validating: bool):
+        self.job = job
+        self.validating = validating
+        self.config = job.values()
+        self.nodes = Instantiator(job, validating=validating)
+
+    def build_runner(self) -> Runner:
+        self._check_section(self.config | self.job.command, ())
+        schema.check_command_settings(self.config)
+        arguments = self._build_all([each for each in _SETTINGS.values() if each.build is Build.VALUE])
+        arguments["threads"] = arguments.get("threads") or self.job.threads
+        check_bounds(arguments.get("bounds") or {})
+        seed = arguments.get("seed", _SETTINGS["seed"].default())
+        check_seed("seed", seed)
+        if not self.validating:
+            seed_everything(seed)
+        in_order = {name: _SETTINGS[name] for name in _MADE_FIRST} | _SETTINGS
+        arguments |= self._build_all([each for each in in_order.values() if each.build is not Build.VALUE])
+        return Runner(**arguments, directory=self.job.directory, invocation=self._invocation())
+
+    def _invocation(self) -> Invocation:
+        job = self.job
+        return Invocation(
+            name=str(self.config.get("experiment")),
+            config=None if self.validating else OmegaConf.to_yaml(job.config),
+            hyperparameters=job.settings,
+            digest=digest(job.settings),
+            differences=job.changes.lines,
+            material=job.changes.material,
+            group=job.group,
+            rewind=job.rewind,
+            pause_at=job.pause_at,
         )
 
-    def _check_keys(self, node: Any, known: Any, key: Key) -> None:
-        require(isinstance(node, Mapping), f"{self.where(key)} must be a mapping, with the keys {', '.join(known)}.")
-        for name, value in node.items():
-            if name not in known:
-                self.require_used((*key, name), value, dotted(key) or "a run", known, kept=not key)
+    def _check_section(self, node: Any, key: Key) -> None:
+        """Refuse the keys that are declared nowhere, in the whole config or in a section such as `checkpoint`."""
+        names = schema.names_in(key)
+        self._check_keys(node, key, names)
+        for name in names:
+            if (*key, name) not in schema.DECLARED_KEYS:  # It is a section, and not itself a setting.
+                self._check_section(node.get(name) or {}, (*key, name))
 
-    def _named(self, values: Mapping[str, Any], name: str) -> dict[str, Any]:
-        node = values.get(name) or {}
-        hint = f" To choose options in an experiment, put `- override /{name}: [...]` in its defaults." * (
-            name != "stages"
-        )
-        require(isinstance(node, Mapping), f"{self.where((name,))} must be a mapping of named entries.{hint}")
-        return {str(key): each for key, each in node.items() if each is not None}
+    def _check_keys(self, node: Any, key: Key, allowed: Collection[str]) -> None:
+        if not isinstance(node, Mapping):
+            raise ConfigError(f"{self.nodes.where(key)} must be a mapping, with the keys {', '.join(allowed)}.")
+        for name, child in node.items():
+            if name not in allowed:
+                self.nodes.require_referenced(child, (*key, name), dotted(key) or "a run", allowed)
 
-    def _object(self, node: Any, key: Key) -> Any:
-        self.find(node, key)
-        return self.make(node, key)
+    def _build_all(self, settings: list[Declaration]) -> dict[str, Any]:
+        built = {declared.name: self._build(declared) for declared in settings}
+        return {name: value for name, value in built.items() if value is not _UNSET}
 
-    def _later(self, node: Any, key: Key) -> Any:
-        """Something that the run makes when it is ready, under its seed."""
-        return self._object(node, key) if self.dry else partial(self._object, node, key)
+    def _build(self, declared: Declaration) -> Any:
+        key = declared.path
+        node = get(self.config, key)
+        match declared.build:
+            case Build.VALUE:
+                is_set = key[-1] in (get(self.config, key[:-1]) or {})
+                return self.nodes.convert(node, key, declared.field.type) if is_set else _UNSET
+            case Build.OBJECT:
+                return _UNSET if node is None else self.nodes.instantiate(node, key)
+            case Build.FUNCTION:
+                is_off = node is None and not declared.required
+                return None if is_off else self.nodes.instantiate(node, key, as_function=True)
+            case Build.DEFERRED:
+                make = partial(self.nodes.instantiate, node, key)
+                return make() if self.validating else make
+            case Build.NAMED_OBJECTS:
+                entries = self._named_entries(declared)
+                return {name: self.nodes.instantiate(entry, (*key, name)) for name, entry in entries.items()}
+            case Build.FIELDS:
+                names = schema.names_in(key)
+                given = {name: value for name, value in (node or {}).items() if name in names}
+                return type(declared.default())(**given)
+            case Build.OPTIMIZER:
+                return self.nodes.bind(node, key, ignore=["groups"])
+            case Build.PARAMETER_GROUPS:
+                return self._build_parameter_groups(node or {}, key)
+            case Build.SCHEDULER:
+                return _UNSET if node is None else self._build_scheduler(node, key)
+            case Build.STAGES:
+                entries = self._named_entries(declared)
+                return {name: self._build_stage(entry, (*key, name)) for name, entry in entries.items()}
 
-    def _callback(self, name: str, node: Any) -> Any:
-        callback = self._object(node, ("callbacks", name))
-        if isinstance(callback, Unbuilt) and inspect.isclass(callback.target):
-            check_callback(name, callback.target)
-        return callback
+    def _named_entries(self, declared: Declaration) -> dict[str, Any]:
+        """The entries of a mapping such as `callbacks`, without those that null has removed."""
+        node = get(self.config, declared.path) or {}
+        if not isinstance(node, Mapping):
+            message = f"{self.nodes.where(declared.path)} must be a mapping of named entries."
+            if declared.config_group:
+                entry = f"- override /{declared.key}: [...]"
+                message += f" To choose options in an experiment, put `{entry}` in its defaults."
+            raise ConfigError(message)
+        return {str(name): entry for name, entry in node.items() if entry is not None}
 
-    def _parts(self, values: Mapping[str, Any], required: bool = False) -> dict[str, Any]:
-        """The settings that a stage can have of its own."""
-        parts: dict[str, Any] = {}
-        if required or "data" in values:
-            parts["data"] = self._later(values.get("data"), ("data",))
-        if required or "task" in values:
-            self.find(values.get("task"), ("task",))
-            parts["task"] = self.make(values["task"], ("task",), callables=True)
-        if required or "optimizer" in values:
-            parts["optimizer"], parts["groups"] = self._optimizer(values.get("optimizer"), ("optimizer",))
-        if values.get("scheduler") is not None:
-            parts["scheduler"] = self._scheduler(values["scheduler"], ("scheduler",))
-        return parts
-
-    def _optimizer(self, node: Any, key: Key) -> tuple[Any, dict[str, Any]]:
-        factory, rules = self.partial(node, key, ours=["groups"]), node.get("groups") or {}
+    def _build_parameter_groups(self, node: Any, key: Key) -> dict[str, Any]:
         hint = "To choose a ready-made one, write optimizer/groups=no_decay."
-        require(isinstance(rules, Mapping), f"{self.where((*key, 'groups'))} must be a mapping of named groups. {hint}")
-        rules = dict(rules)
-        for name, rule in rules.items():
-            if isinstance(rule, Mapping) and rule.get("optimizer") is not None:
-                rules[name] = {
-                    **rule,
-                    "optimizer": self.partial(rule["optimizer"], (*key, "groups", name, "optimizer")),
-                }
-        if self.dry:
-            check_rules(factory, rules)
-        return factory, rules
+        require(isinstance(node, Mapping), f"{self.nodes.where(key)} must be a mapping of named groups. {hint}")
+        groups = dict(node)
+        for name, group in node.items():
+            if get(group, ("optimizer",)) is not None:
+                groups[name] = {**group, "optimizer": self.nodes.bind(group["optimizer"], (*key, name, "optimizer"))}
+        return groups
 
-    def _scheduler(self, node: Any, key: Key) -> Any:
-        target = self.find(node, key)
+    def _build_scheduler(self, node: Any, key: Key) -> Any:
+        """One of torch's schedulers needs the optimizer, so it is only bound here, and the run makes it."""
+        target = self.nodes.import_target(node, key)
         takes_optimizer = "optimizer" in inspect.signature(target).parameters
-        if not (takes_optimizer or (inspect.isclass(target) and issubclass(target, LRScheduler))):
-            return self.make(node, key)
-        return TorchSchedule(self.partial(node, key, ours=["step_on"]), node.get("step_on", "step"))
+        if takes_optimizer or (inspect.isclass(target) and issubclass(target, LRScheduler)):
+            return TorchSchedule(self.nodes.bind(node, key, ignore=["step_on"]), node.get("step_on", "step"))
+        return self.nodes.instantiate(node, key)
 
-    def _stage(self, node: Any, key: Key) -> Stage:
-        """A stage is merged over the run's config before interpolation, so that helper keys reach it."""
-        self._check_keys(node, _OF_A_STAGE, key)
+    def _build_stage(self, node: Any, key: Key) -> Stage:
+        """A stage is merged over the run's unresolved config, so that `data.path` in it reaches `data.train.path`."""
+        self._check_keys(node, key, [declared.key for declared in _OF_A_STAGE if len(declared.path) == 1])
         require("duration" in node, f"{dotted((*key, 'duration'))} must be set.")
-        tree = Tree(self.job.config, dict(self.job.origins)).copy()
+        tree = ConfigTree(copy.deepcopy(self.job.config), dict(self.job.origins))
         tree.merge(node, dotted(key))
-        job = replace(self.job, config=tree.root, origins=tree.origins)
-        parts = _Walk(job, dry=self.dry)._parts({name: each for name, each in job.values().items() if name in node})
-        freeze = node.get("freeze") or ([] if "freeze" in node else None)
-        return Stage(node["duration"], freeze=freeze, **parts)
+        builder = _RunnerBuilder(replace(self.job, config=tree.root, origins=tree.origins), validating=self.validating)
+        arguments = builder._build_all([declared for declared in _OF_A_STAGE if declared.path[0] in node])
+        if "freeze" in node and not node["freeze"]:
+            arguments["freeze"] = []  # In a `Stage`, None would mean the run's patterns.
+        return Stage(**arguments)

@@ -1,4 +1,4 @@
-"""A finished config. Ranks and sweep jobs get this, and never parse the command line again."""
+"""A composed config, with all else that its run needs. Ranks and sweep jobs get this, and parse no command line."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,42 +10,45 @@ from omegaconf import DictConfig, OmegaConf
 
 from framework.config import resolve
 from framework.config.loader import ConfigLoader
+from framework.config.schema import UNSTORED_KEYS
 from framework.config.stored import Changes, settings_of
-from framework.config.tree import dotted, leaves
+from framework.config.tree import MISSING, dotted, leaves
 from framework.core.errors import ConfigError
-
-# These belong to one command, and are not part of what a run is.
-_OF_THE_COMMAND = ("resume", "dry_run", "sweep")
 
 
 @dataclass
 class Job:
-    config: dict[str, Any]  # the stored view
-    origins: Mapping[str, str] = field(default_factory=dict)
-    referenced: set[str] = field(default_factory=set)  # keys that interpolations read
-    command: dict[str, Any] = field(default_factory=dict)
+    """One run that the command line asks for. Composing fills the first four fields, and the launcher the rest."""
+
+    config: dict[str, Any]  # as config.yaml will hold it
+    origins: Mapping[str, str] = field(default_factory=dict)  # by dotted key, the file or option that set it
+    referenced: set[str] = field(default_factory=set)  # the dotted keys that interpolations read
+    command: dict[str, Any] = field(default_factory=dict)  # the keys that are not stored, such as `resume`
     directory: Path = Path()
-    changes: Changes = field(default_factory=Changes)
-    rewind: int | None = None
-    group: str | None = None  # the sweep's name
-    number: int | None = None  # the job's place in its sweep
-    threads: int | None = None  # for each rank, where the config does not say
+    changes: Changes = field(default_factory=Changes)  # from the config that the directory holds
+    rewind: int | None = None  # the step whose checkpoint to continue from, in place of the newest
+    group: str | None = None  # the name of the sweep that the job belongs to
+    number: int | None = None  # the job's place in that sweep
+    threads: int | None = None  # the threads of each rank, where the config does not say
     pause_at: int | None = None  # the step after which the run saves and ends, to be continued later
 
     @cached_property
     def settings(self) -> dict[str, Any]:
+        """The config by dotted key, for comparing and showing. It holds nothing from the environment."""
         return settings_of(self.config)
 
     def values(self) -> dict[str, Any]:
-        return resolve.values(self.config, self.directory)
+        """The nested config with every interpolation resolved, for building the run. It may hold secrets."""
+        return resolve.for_running(self.config, self.directory)
 
     def located(self, error: ConfigError) -> ConfigError:
-        """The error, with the origin of the key that it begins with."""
-        first, _, rest = str(error).partition(" ")
-        origin = self.origins.get(first.partition("=")[0].rstrip(":"))
+        """If the error's message begins with a key, return the error with that key's origin after it."""
+        first_word, _, rest = str(error).partition(" ")
+        origin = self.origins.get(first_word.partition("=")[0].rstrip(":"))
         if origin is None or rest.startswith("("):
             return error
-        return ConfigError(f"{first.rstrip(':')} ({origin}){':' * first.endswith(':')} {rest}")
+        colon = ":" if first_word.endswith(":") else ""
+        return ConfigError(f"{first_word.rstrip(':')} ({origin}){colon} {rest}")
 
 
 def compose_job(
@@ -55,29 +58,43 @@ def compose_job(
     number: int = 0,
     stored: Mapping[str, Any] | None = None,
 ) -> Job:
+    """Compose a job, and refuse it if a value is missing or an interpolation is broken.
+
+    Args:
+        loader: Finds and merges the files.
+        master: The config of the whole command, which has Hydra's node.
+        lines: The job's overrides.
+        number: The job's place in its sweep.
+        stored: A stored config to start from, in place of an experiment.
+    """
     tree, choices = loader.compose(lines, stored)
-    facts = {"job.num": number, "job.id": number} | {
-        f"runtime.choices.{group}": each for group, each in choices.items()
-    }
-    job = Job(tree.root, tree.origins, resolve.references(tree.root) | _read_by_hydra(master))
-    missing = [dotted(key) for key, value in leaves(tree.root, lists=True) if value == "???"]
+    job = Job(tree.root, tree.origins, resolve.references(tree.root) | _referenced_by_hydra(master))
+    of_this_job = {f"runtime.choices.{group}": option for group, option in choices.items()}
+    of_this_job |= {"job.num": number, "job.id": number}
+
+    def read_hydra(path: str) -> Any:
+        return of_this_job.get(path, OmegaConf.select(master.hydra, path))
+
     try:
-        if missing:
-            raise ConfigError(
-                f"{missing[0]} must be set{' (so must ' + ', '.join(missing[1:]) + ')' if missing[1:] else ''}."
-            )
-        job.config = resolve.frozen(tree.root, lambda path: facts.get(path, OmegaConf.select(master.hydra, path)))
-        job.command = {key: job.config.pop(key, None) for key in _OF_THE_COMMAND}
-        job.settings  # noqa: B018  # a broken interpolation shows here
+        _refuse_missing(tree.root)
+        job.config = resolve.for_storing(tree.root, read_hydra)
+        job.command = {key: job.config.pop(key, None) for key in UNSTORED_KEYS}
+        job.settings = settings_of(job.config)  # Doing this at once shows a broken interpolation.
     except ConfigError as error:
         raise job.located(error) from error
     return job
 
 
-def _read_by_hydra(master: DictConfig) -> set[str]:
-    folders = (
-        master.hydra.run._get_node("dir"),
-        master.hydra.sweep._get_node("dir"),
-        master.hydra.job._get_node("name"),
-    )
-    return resolve.references({str(place): node._value() for place, node in enumerate(folders)})
+def _refuse_missing(config: Mapping[str, Any]) -> None:
+    missing = [dotted(key) for key, value in leaves(config, lists=True) if value == MISSING]
+    if missing:
+        others = f" (so must {', '.join(missing[1:])})" if missing[1:] else ""
+        raise ConfigError(f"{missing[0]} must be set{others}.")
+
+
+def _referenced_by_hydra(master: DictConfig) -> set[str]:
+    """The keys that the names of Hydra's directories and of its job are made from."""
+    referenced = set()
+    for node, name in ((master.hydra.run, "dir"), (master.hydra.sweep, "dir"), (master.hydra.job, "name")):
+        referenced |= resolve.references(dict(node.items_ex(resolve=False, keys=[name])))
+    return referenced

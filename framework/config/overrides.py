@@ -1,7 +1,8 @@
-"""Command-line overrides, in Hydra's grammar."""
+"""Command-line overrides, in Hydra's grammar and in the looser forms that people type."""
 
 import re
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -11,46 +12,57 @@ from hydra.errors import HydraException
 from framework.core.errors import ConfigError
 from framework.core.paths import CONF
 
-_PATHS = ("resume", "source", "hydra.run.dir", "hydra.sweep.dir")
-
-
-def quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
+_PATH_KEYS = ("resume", "source", "hydra.run.dir", "hydra.sweep.dir")
 
 
 @lru_cache(maxsize=4096)
 def parse(line: str) -> Override:
-    """Text that the grammar takes only in quotes, such as a path with accents, may also come without."""
-    key, equals, value = line.partition("=")
-    group = key.lstrip("+")
-    if group == "experiment" or ((CONF / group).is_dir() and group.partition("/")[0] not in ("", "hydra")):
-        key = group  # these groups are always in the defaults list, so a + would add them twice
-    if group == "experiment":  # as the shell completes it
-        value = re.sub(r"(?:\./)?experiments/|/(?:config\.yaml)?(?=,|$)", "", value)
-    attempts = [f"{key}{equals}{value}"]
-    if value and value[0] not in "[{'\"":
-        attempts.append(f"{key}={','.join(map(quoted, value.split(',')))}")
-        if group in _PATHS and "$" not in value and ("," not in value or Path(value).exists()):
-            attempts = [f"{key}={quoted(value)}"] if value != "null" else attempts
-    errors = []
-    for attempt in attempts:
+    """Parse one override. Text that Hydra's grammar takes only in quotes, such as `café`, may also come without."""
+    causes = []
+    for spelling in _spellings(line):
         try:
-            return _parser().parse_overrides([attempt])[0]
+            return _parser().parse_overrides([spelling])[0]
         except HydraException as error:
-            errors.append(str(error).splitlines()[0])
-            if errors[0].startswith("Error parsing override") or "while evaluating" in str(error):
-                errors[0] = " ".join(str(error).splitlines()[:2])
+            message = str(error).splitlines()
+            if message[0].startswith("Error parsing override") or "while evaluating" in str(error):
+                # The grammar took it, but a function such as range() failed. Quotes would only hide that.
+                causes.append(" ".join(message[:2]))
                 break
-    cause = errors[0] if equals else "it has no =. Put no spaces around = or after a comma."
+            causes.append(message[0])
+    cause = causes[0] if "=" in line else "it has no =. Put no spaces around = or after a comma."
     raise ConfigError(f"{line} is not an override of the form key=value: {cause}")
 
 
-@lru_cache(maxsize=1)
+def value_of(overrides: Sequence[Override], key: str) -> object:
+    """The value from the last override that sets `key` and does not sweep it, or None."""
+    for override in reversed(overrides):
+        if override.key_or_group == key and not override.is_sweep_override():
+            return override.value()
+    return None
+
+
+def quoted(text: str) -> str:
+    """The text as a value that Hydra's grammar takes literally."""
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _spellings(line: str) -> list[str]:
+    """The ways to write an override in Hydra's grammar, in the order to try them."""
+    key, equals, value = line.partition("=")
+    name = key.lstrip("+")
+    if name == "experiment" or ((CONF / name).is_dir() and name.partition("/")[0] not in ("", "hydra")):
+        key = name  # These groups are always in the defaults list, so a + would add them twice.
+    if name == "experiment":  # The shell completes it to a path.
+        value = re.sub(r"(?:\./)?experiments/|/(?:config\.yaml)?(?=,|$)", "", value)
+    as_typed = f"{key}{equals}{value}"
+    if not value or value[0] in "[{'\"":
+        return [as_typed]
+    is_one_path = name in _PATH_KEYS and "$" not in value and ("," not in value or Path(value).exists())
+    if is_one_path and value != "null":
+        return [f"{key}={quoted(value)}"]
+    return [as_typed, f"{key}={','.join(map(quoted, value.split(',')))}"]
+
+
+@cache
 def _parser() -> OverridesParser:
     return OverridesParser.create()
-
-
-def value_of(overrides: list[Override], key: str) -> object:
-    """What the last override that sets `key` to one value gives it."""
-    values = (each.value() for each in reversed(overrides) if each.key_or_group == key and not each.is_sweep_override())
-    return next(values, None)

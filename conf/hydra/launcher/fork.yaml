@@ -1,2 +1,2 @@
-# The default: jobs side by side on this machine, each in a fresh process.
+# The usual choice: jobs side by side on this machine, each in a fresh process.
 _target_: hydra_plugins.framework_launcher.ForkLauncher

@@ -1,4 +1,4 @@
-# Choose this to run a sweep on a Slurm cluster. A job that is pre-empted or out of time saves, requeues and continues.
+# To run a sweep on a Slurm cluster. A job that is pre-empted or out of time saves, requeues and continues.
 defaults:
   - submitit_slurm
 

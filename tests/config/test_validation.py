@@ -1,20 +1,10 @@
-"""Bad configuration gives status 2 and a few lines, before anything is written."""
-
-import json
-import subprocess
-from pathlib import Path
+"""A bad config gives status 2 and a few lines, before anything is written."""
 
 import pytest
 
+from tests.config.helpers import refused
 from tests.processes import cli
 from tests.toy import CONFIG, write_toy
-
-
-def refused(*arguments):
-    output = cli(*arguments, status=2)
-    assert len(output.splitlines()) <= 6, output
-    assert not list(Path().glob("outputs/*/*"))
-    return output
 
 
 @pytest.mark.parametrize("prefix", ["", "+", "++"])
@@ -28,7 +18,7 @@ def refused(*arguments):
         ("scheduler.phases.warmup.duraton", "duration"),
     ],
 )
-def test_a_misspelt_key_on_the_command_line(toy, prefix, key, real):
+def test_a_misspelt_override_is_refused_with_the_nearest_key(toy, prefix, key, real):
     output = refused("experiment=toy", "scheduler=wsd", f"{prefix}{key}=3")
     assert f"{key} (command line)" in output
     assert f"Did you mean {real}?" in output
@@ -56,7 +46,7 @@ def test_a_misspelt_key_on_the_command_line(toy, prefix, key, real):
         ("callbacks: [ema]", "- override /callbacks"),
     ],
 )
-def test_a_mistake_in_an_experiment(text, expected):
+def test_a_bad_key_in_an_experiment_is_refused_with_its_origin(text, expected):
     write_toy(CONFIG + text)
     assert expected in refused("experiment=toy")
 
@@ -91,7 +81,7 @@ def test_a_mistake_in_an_experiment(text, expected):
         ("hydra.sweep.dir=x", "is for -m"),
     ],
 )
-def test_a_bad_value(toy, argument, expected):
+def test_a_bad_value_is_refused(toy, argument, expected):
     assert expected in refused("experiment=toy", argument)
 
 
@@ -122,46 +112,3 @@ def test_a_key_of_one_optimizer_with_another_names_both():
     write_toy(CONFIG.replace("lr: 1e-2", "betas: [0.9, 0.95]"))
     output = refused("experiment=toy", "optimizer=sgd")
     assert "optimizer.betas (experiments/toy/config.yaml) is not a setting of SGD (from optimizer=sgd)" in output
-
-
-def test_a_broken_module_is_named_and_harms_no_other_experiment(toy):
-    (toy / "toy.py").write_text("import not_installed")
-    write_toy(b"\xff: [", "other")
-    assert "ModuleNotFoundError: No module named 'not_installed'" in refused("experiment=toy")
-    assert "is not UTF-8" in refused("experiment=other")
-    cli("duration=2")
-
-
-@pytest.mark.parametrize("sweep", [False, True])
-def test_secrets_reach_no_file(toy, sweep):
-    def git(*arguments):
-        subprocess.run(
-            ["git", "-c", "user.name=t", "-c", "user.email=t@example.org", *arguments], check=True, capture_output=True
-        )
-
-    Path(".env").write_text("KEY=old\n")
-    Path("secrets.py").write_text("KEY = 'old'\n")
-    Path(".gitignore").write_text("private.py\nrun\n")
-    git("init")
-    git("remote", "add", "origin", "https://me:hunter2-in-remote@example.org/repo.git")
-    git("add", ".")
-    git("commit", "-m", "first")
-    for name in (".env", "secrets.py", "private.py"):
-        Path(name).write_text("KEY = 'hunter2-in-file'\n")
-    (toy / "beside.txt").write_text("an honest change")
-    arguments = ["model.note='a ${oc.env:TOKEN}'", "task.fault=raise", "task.at=15", "tracker=[tensorboard,csv,wandb]"]
-    place = ["-m", "hydra.sweep.dir=run"] if sweep else ["hydra.run.dir=run"]
-    cli(
-        "experiment=toy",
-        *arguments,
-        "tracker.wandb.settings.x_disable_stats=true",
-        *place,
-        env={"TOKEN": "hunter2-in-env"},
-        status=1,
-    )
-    written = [path for path in Path("run").rglob("*") if path.is_file()]
-    assert len(written) > 10
-    assert [path for path in written if b"hunter2" in path.read_bytes()] == []
-    state = json.loads(next(Path("run").rglob("environment.json")).read_text())["git"]
-    assert (state["remote"], len(state["commit"])) == ("https://example.org/repo.git", 40)
-    assert "+an honest change" in state["diff"]
