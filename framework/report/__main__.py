@@ -6,30 +6,32 @@ from pathlib import Path
 
 from framework.core.errors import EXIT_STATUS, ConfigError, RunError, require
 from framework.core.files import write_text
-from framework.report.find import find_runs
-from framework.report.page import page
-from framework.report.ranking import Comparison
-from framework.report.tables import announce, show
+from framework.report.page import render_page
+from framework.report.ranking import Comparison, find_runs
+from framework.report.tables import print_location, print_rankings
+from framework.rundir.directory import SweepDir
 from framework.terminal.console import errors
 
 
 def _report(directories: list[Path], output: Path | None) -> None:
     comparison = Comparison(find_runs(directories))
-    output = output or (directories[0] if len(directories) == 1 else Path())
+    if output is None:
+        output = directories[0] if len(directories) == 1 else Path()
     if output.is_dir():
-        output /= "report.html"
+        output = SweepDir(output).report  # The page has the same name in any kind of directory.
     require(output.suffix in (".html", ".htm"), f"--output must be a directory or an .html file, not {output}.")
     require(output.parent.is_dir(), f"--output cannot be {output}, because {output.parent} is not a directory.")
-    show(comparison)
-    text = page(comparison, ", ".join(each.resolve().name for each in directories))
+    print_rankings(comparison)
+    page = render_page(comparison, title=", ".join(directory.resolve().name for directory in directories))
     try:
-        write_text(output, text)
+        write_text(output, page)
     except RunError as error:
         raise RunError(f"{error}. Choose another place with --output.") from error
-    announce(output)
+    print_location(output)
 
 
 def main() -> int:
+    """Run the command, and return its exit status."""
     parser = argparse.ArgumentParser(
         prog="python -m framework.report",
         description="Rank runs and sweeps, finished or not, and plot them in one HTML file that needs no network.",

@@ -1,115 +1,192 @@
-"""Which settings differ between runs, and which configuration won."""
+"""Finding runs, working out which of their settings differ, and ranking them."""
 
 import json
 import math
+import os
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
 
+from framework.core.errors import ConfigError, RunError, require
 from framework.core.objective import Objective
-from framework.report.runs import Run
+from framework.report.runs import Run, is_run, read_run
+from framework.rundir.directory import SweepDir
+from framework.rundir.sweep import SweepFile
 
-_URGENCY = ("failed", "damaged", "killed", "completed", "stopped", "interrupted", "running", "pending")
+# The order in which runs without a rank are listed: those that need the user's attention come first.
+_STATUS_ORDER = ("failed", "damaged", "killed", "completed", "stopped", "interrupted", "running", "pending")
 
 
-def text(value: Any) -> str:
-    """A setting in full, spelt as in YAML."""
+def find_runs(directories: Sequence[Path]) -> list[Run]:
+    """Return each run in or beneath the directories once. A sweep's jobs come in the order of submission."""
+    found: dict[Path, Run] = {}
+    for directory in directories:
+        if not directory.is_dir():
+            raise ConfigError(f"{directory} {'is not a directory' if directory.exists() else 'does not exist'}.")
+        runs = list(_runs_at(directory))
+        require(runs, f"{directory} holds no runs. Give a run's directory, a sweep's, or a folder that has some.")
+        for run in runs:
+            real_path = run.directory.resolve()
+            if real_path not in found or run.swept:  # A job that is found through its sweep knows more about itself.
+                found[real_path] = run
+    common = os.path.commonpath([os.path.dirname(os.path.abspath(run.directory)) for run in found.values()])
+    for run in found.values():
+        run.name = os.path.relpath(run.directory, common)
+    return list(found.values())
+
+
+def _runs_at(directory: Path, descend: bool = True) -> Iterator[Run]:
+    try:
+        if SweepDir(directory).exists():
+            yield from _jobs_of(directory)
+        elif is_run(directory):
+            yield read_run(directory)
+        elif descend:
+            yield from _runs_beneath(directory)
+    except OSError as error:
+        yield Run(directory, status="damaged", reason=f"it cannot be read: {error.strerror}")
+
+
+def _runs_beneath(directory: Path) -> Iterator[Run]:
+    for child in sorted(directory.iterdir()):
+        if child.is_dir() and not child.name.startswith("."):
+            # A link may stand for a run or a sweep. One to any other folder could lead in a circle.
+            yield from _runs_at(child, descend=not child.is_symlink())
+
+
+def _jobs_of(sweep: Path) -> Iterator[Run]:
+    try:
+        entries = SweepFile.read(sweep).jobs
+    except RunError as error:
+        yield Run(SweepDir(sweep).sweep_file, status="damaged", reason=str(error))
+        yield from _runs_beneath(sweep)
+    else:
+        yield from (read_run(sweep / entry.name, entry) for entry in entries)
+
+
+def setting_text(value: object) -> str:
+    """Return a setting's value in full, spelt as YAML would take it."""
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 
 @dataclass(eq=False)
 class Configuration:
-    """Runs that differ only in their seed, the best first."""
+    """Runs that differ only in their seed, with the best first."""
 
     runs: list[Run]
 
+    @property
+    def best_run(self) -> Run:
+        """The run with the best score, which stands for the configuration in tables."""
+        return self.runs[0]
+
     @cached_property
-    def values(self) -> list[float]:
+    def scores(self) -> list[float]:
+        """The scores of the runs that finished with one."""
         return [run.value for run in self.runs if run.finished and run.value is not None]
 
     @cached_property
     def mean(self) -> float:
-        return statistics.mean(self.values)
+        """The mean score, by which the configuration is ranked."""
+        return statistics.mean(self.scores)
 
     @property
-    def spread(self) -> float | None:
-        """The sample standard deviation, which one seed does not have."""
-        count = len(self.values)
-        return math.dist(self.values, [self.mean] * count) / math.sqrt(count - 1) if count > 1 else None
+    def std(self) -> float | None:
+        """The sample standard deviation of the scores, or None if there is only one."""
+        count = len(self.scores)
+        return math.dist(self.scores, [self.mean] * count) / math.sqrt(count - 1) if count > 1 else None
 
 
 @dataclass
 class Ranking:
+    """The configurations that share an objective, with the best mean first."""
+
     objective: Objective
     configurations: list[Configuration]
 
     @property
     def runs(self) -> list[Run]:
+        """The runs that have a final score, in the order of their configurations."""
         return [run for configuration in self.configurations for run in configuration.runs if run.ranked]
+
+    @property
+    def best_run(self) -> Run:
+        """The run with the best score. If its seed was lucky, it does not belong to the best configuration."""
+        return min(self.runs, key=lambda run: run.cost)
 
 
 class Comparison:
+    """Any runs, grouped into configurations and ranked.
+
+    Attributes:
+        runs: All the runs, in the order given.
+        swept: The keys that any sweep varied.
+        differing: Those, followed by every other key whose value differs between runs.
+        rankings: One for each objective, because an accuracy cannot be ranked against a loss. The largest is first.
+        configurations: Those of each ranking in order, and then those without a score.
+        unranked: The runs without a final score.
+    """
+
     def __init__(self, runs: list[Run]):
         self.runs = runs
-        self._configured = [run for run in runs if run.settings]
-        self.swept = _each_once(key for run in runs for key in run.swept)
-        keys = _each_once(key for run in self._configured for key in run.settings)
-        self.differing = _each_once([*self.swept, *(key for key in keys if self._varies(key))])
-        self.unranked = sorted(
-            (run for run in runs if not run.ranked), key=lambda run: (_URGENCY.index(run.status), run.cost)
-        )
-        configurations = self._configurations()
-        self.rankings = _rankings(each for each in configurations if each.values)
-        self.configurations = [each for ranking in self.rankings for each in ranking.configurations]
-        self.configurations += [each for each in configurations if not each.values]
-
-    def _varies(self, key: str) -> bool:
-        first = self._configured[0].settings.get(key)
-        return any(run.settings.get(key) != first for run in self._configured)
-
-    def _configurations(self) -> list[Configuration]:
-        groups: dict[object, list[Run]] = defaultdict(list)
-        for run in self.runs:
-            identity = text([None if key in run.seeded else run.settings.get(key) for key in self.differing])
-            groups[identity if run.settings else run].append(run)
-        return [Configuration(sorted(runs, key=lambda run: (not run.ranked, run.cost))) for runs in groups.values()]
+        self._runs_with_config = [run for run in runs if run.settings]  # A run started from Python has none.
+        self.swept = _unique(key for run in runs for key in run.swept)
+        all_keys = _unique(key for run in self._runs_with_config for key in run.settings)
+        self.differing = _unique([*self.swept, *filter(self._differs, all_keys)])
+        configurations = self._group_seeds()
+        self.rankings = _rank(configuration for configuration in configurations if configuration.scores)
+        self.configurations = [configuration for ranking in self.rankings for configuration in ranking.configurations]
+        self.configurations += [configuration for configuration in configurations if not configuration.scores]
+        unranked = [run for run in runs if not run.ranked]
+        self.unranked = sorted(unranked, key=lambda run: (_STATUS_ORDER.index(run.status), run.cost))
 
     @cached_property
-    def keys(self) -> list[str]:
-        """The settings that name a configuration: those swept, and those that do not just follow from them.
+    def naming_keys(self) -> list[str]:
+        """The keys that name a configuration: those swept, and the differing ones that do not just follow from them.
 
-        So `optimizer=sgd,adamw` stands for all the keys that it brings, while a sampled value is shown.
+        So `optimizer=sgd,adamw` stands for all the keys that it brings with it, whereas a sampled value is shown.
         """
-        seeded = {key for run in self.runs for key in run.seeded}
+        runs = self._runs_with_config
         causes = [key for key in self.swept if key not in ("seed", "trial")]
-        cases = [text([run.setting(key) for key in causes]) for run in self._configured]
-        sweeps = [str(run.directory.parent if run.swept else run.directory) for run in self._configured]
+        choices = [setting_text([run.setting(key) for key in causes]) for run in runs]
+        sweeps = [str(run.directory.parent if run.swept else run.directory) for run in runs]
 
-        def decided_by(groups: list[str], key: str) -> bool:
-            pairs = {(group, text(run.setting(key))) for group, run in zip(groups, self._configured)}
+        def is_constant_within(groups: list[str], key: str) -> bool:
+            pairs = {(group, setting_text(run.setting(key))) for group, run in zip(groups, runs)}
             return len(pairs) == len(set(groups))
 
         def follows(key: str) -> bool:
-            # What differs only from one sweep to the next goes along with the swept values by accident.
-            return decided_by(cases, key) and not decided_by(sweeps, key)
+            # A key that differs only from one sweep to the next goes along with the swept values by accident.
+            return is_constant_within(choices, key) and not is_constant_within(sweeps, key)
 
+        seeded = {key for run in self.runs for key in run.seeded}
         return [key for key in self.differing if key not in seeded and (key in self.swept or not follows(key))]
 
+    def _differs(self, key: str) -> bool:
+        first = self._runs_with_config[0].settings.get(key)
+        return any(run.settings.get(key) != first for run in self._runs_with_config)
 
-def _each_once(keys: Iterable[str]) -> list[str]:
+    def _group_seeds(self) -> list[Configuration]:
+        groups: dict[str | Run, list[Run]] = defaultdict(list)
+        for run in self.runs:
+            unseeded = setting_text([None if key in run.seeded else run.settings.get(key) for key in self.differing])
+            groups[unseeded if run.settings else run].append(run)  # A run without a config stands alone.
+        return [Configuration(sorted(runs, key=lambda run: (not run.ranked, run.cost))) for runs in groups.values()]
+
+
+def _unique(keys: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(keys))
 
 
-def _rankings(configurations: Iterable[Configuration]) -> list[Ranking]:
-    """One for each objective, because an accuracy cannot be ranked against a loss."""
+def _rank(configurations: Iterable[Configuration]) -> list[Ranking]:
     rankings: dict[str, Ranking] = {}
     for configuration in configurations:
-        objective = configuration.runs[0].objective
-        assert objective
+        objective = configuration.best_run.objective
+        assert objective is not None
         rankings.setdefault(repr(objective), Ranking(objective, [])).configurations.append(configuration)
     for ranking in rankings.values():
-        ranking.configurations.sort(key=lambda each: ranking.objective.cost(each.mean))
+        ranking.configurations.sort(key=lambda configuration: ranking.objective.cost(configuration.mean))
     return sorted(rankings.values(), key=lambda ranking: -len(ranking.configurations))

@@ -6,8 +6,9 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
+from framework.core.errors import DamagedFileError
 from framework.core.files import read_lines, to_json, writing
-from framework.core.schema import COUNT, check_schema
+from framework.core.schema import COUNT
 
 
 class MetricsFile:
@@ -19,8 +20,9 @@ class MetricsFile:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """The rows in the order in which they were logged. A last line that a kill tore is left out."""
-        for _, row in read_lines(self.path):
-            check_schema(row, {"step": COUNT}, self.path)
+        for number, (_, row) in enumerate(read_lines(self.path), 1):
+            if type(row.get("step")) is not int or row["step"] not in COUNT:
+                raise DamagedFileError(f"{self.path}, line {number}, has no step.")
             yield row
 
     def open(self, keep: int) -> int:
