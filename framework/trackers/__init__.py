@@ -1,4 +1,4 @@
-"""Writing values out. Trackers run on rank 0 alone."""
+"""Trackers copy a run's metrics to other tools. They run on rank 0 alone."""
 
 from framework.trackers.csv import CSV
 from framework.trackers.tensorboard import TensorBoard

@@ -1,7 +1,7 @@
-"""metrics.csv, with one row for each step."""
+"""The tracker that writes metrics.csv."""
 
 import csv
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from framework.core.files import escape_formula, writing
@@ -9,42 +9,47 @@ from framework.trackers.tracker import Tracker, Tracking
 
 
 class CSV(Tracker):
+    """Writes metrics.csv in the run's directory, with a row for each logged step and a column for each metric.
+
+    A step's row appears once a later step is logged, or the run ends. Histograms are left out.
+    """
+
     def open(self, run: Tracking) -> None:
-        self.run, self.path = run, run.directory / "metrics.csv"
-        self._file: Any = None
-        self._rebuild()
-
-    def _rebuild(self) -> None:
-        """Write the file anew from metrics.jsonl. That is needed after a resume, and for a new column."""
-        self.columns = list({"step": None} | {key: None for row in self.run.history() for key in row})
-        self._row: dict[str, Any] = {}
-        with writing(self.path):
-            if self._file:
-                self._file.close()
-            self._file = self.path.open("w", encoding="utf-8", newline="")
+        self._run = run
+        self._path = run.directory / "metrics.csv"
+        with writing(self._path):
+            self._file = self._path.open("w", encoding="utf-8", newline="")
             self._writer = csv.writer(self._file)
-            self._writer.writerow(map(escape_formula, self.columns))
-            self._add(self.run.history())
-
-    def _add(self, rows: Iterable[dict[str, Any]]) -> None:
-        for row in rows:
-            if self._row and self._row["step"] != row["step"]:
-                self._emit()
-            self._row |= row
-
-    def _emit(self) -> None:
-        self._writer.writerow([self._row.get(column) for column in self.columns])
-        self._row = {}
+            self._rewrite()
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        if not values.keys() <= set(self.columns):
-            self._rebuild()
-            return
-        with writing(self.path):
-            self._add([{"step": step, **values}])
+        with writing(self._path):
+            if values.keys() <= set(self._columns):
+                self._merge({"step": step, **values})
+            else:
+                self._rewrite()  # The history already has this row.
             self._file.flush()
 
     def close(self, status: str) -> None:
-        with writing(self.path), self._file:
-            if self._row:
-                self._emit()
+        with writing(self._path), self._file:
+            self._write_pending()
+
+    def _rewrite(self) -> None:
+        """Write the whole file from the run's history, as is needed after a resume and for a new column."""
+        self._columns = list({"step": None} | {name: None for row in self._run.history() for name in row})
+        self._pending: dict[str, Any] = {}  # the latest step's values, to which further rows may add
+        self._file.seek(0)
+        self._file.truncate()
+        self._writer.writerow(map(escape_formula, self._columns))
+        for row in self._run.history():
+            self._merge(row)
+
+    def _merge(self, row: Mapping[str, Any]) -> None:
+        if row["step"] != self._pending.get("step"):
+            self._write_pending()
+        self._pending |= row
+
+    def _write_pending(self) -> None:
+        if self._pending:
+            self._writer.writerow([self._pending.get(column) for column in self._columns])
+            self._pending = {}

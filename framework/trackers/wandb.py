@@ -1,13 +1,17 @@
-"""Weights & Biases. Whatever goes wrong with it, training goes on."""
+"""The tracker for Weights & Biases. wandb is imported only when the tracker opens, because that takes half a second."""
 
 import logging
 import os
+import sys
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
+from framework.compat.wandb import has_stored_login
 from framework.core.errors import EXIT_STATUS
 from framework.core.files import write_text
 from framework.core.loss import Histogram
@@ -15,10 +19,30 @@ from framework.trackers.tracker import Tracker, Tracking
 
 log = logging.getLogger(__name__)
 
+_ENVIRONMENT_DEFAULTS = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+# Git remotes, diffs and the console's output can hold credentials. environment.json has them with those taken out.
+_PRIVACY_SETTINGS = {"disable_git": True, "save_code": False, "console": "off", "x_disable_meta": True}
+
 
 @dataclass
 class Wandb(Tracker):
-    """`settings` go to `wandb.Settings`. `timeout` is the seconds to wait for the server, at the start and end."""
+    """Logs to Weights & Biases, as one wandb run for the run's directory however often it is resumed.
+
+    With no login or no network it warns once and logs offline, and an outage later on does not hold up training.
+
+    Args:
+        project: The wandb project.
+        entity: The user or team that owns the project.
+        name: The run's name in wandb. By default it is the name of the run's directory.
+        group: The run's group in wandb. By default the jobs of a sweep form a group with the sweep's name.
+        tags: The run's tags in wandb.
+        mode: `online` or `offline`. By default it is `$WANDB_MODE`, or else `online`.
+        timeout: The seconds to wait for the server, at the start and again at the end.
+        settings: Further arguments for `wandb.Settings`.
+
+    Example:
+        Runner(model, task, data, trackers=[Wandb(project="digits", tags=["baseline"])])
+    """
 
     project: str | None = None
     entity: str | None = None
@@ -30,50 +54,82 @@ class Wandb(Tracker):
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def open(self, run: Tracking) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        os.environ.setdefault("WANDB_SILENT", "true")
+        self._folder = run.directory / "wandb"
+        self._id = _stored_id(self._folder)
+        self._service = _Service()
+        with ExitStack() as cleanup:
+            cleanup.enter_context(_default_environment())
+            self._wandb_run = self._connect(run)  # It becomes None if wandb stops taking values.
+            # wandb's own step is the row's number in metrics.jsonl, so a row has one place however often it is sent.
+            self._next_row = 0
+            self._rows_in_wandb = self._wandb_run.step
+            self._histograms: dict[str, object] = {}
+            # A kill loses the rows that wandb had not passed on yet, and an offline start knows of no rows at all.
+            for row in run.history():
+                self.write(row["step"], row)
+            self._cleanup = cleanup.pop_all()
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        if self._wandb_run is not None and self._next_row >= self._rows_in_wandb:
+            try:
+                self._wandb_run.log({"step": step, **values, **self._histograms}, step=self._next_row, commit=True)
+            except Exception as error:
+                log.warning("wandb stopped taking values at step %d (%s). metrics.jsonl has them all.", step, error)
+                self._wandb_run = None
+        self._next_row += 1
+        self._histograms = {}
+
+    def histograms(self, step: int, values: Mapping[str, Histogram]) -> None:
         import wandb
 
-        self.wandb, folder = wandb, run.directory / "wandb"
-        folder.mkdir(exist_ok=True)
-        if not (folder / "id").exists():
-            write_text(folder / "id", uuid.uuid4().hex[:12])
-        self._run, self._logs = self._connect(run), folder / "latest-run"
-        # wandb's own step is the row's number in metrics.jsonl, so a row has one place however often it is sent.
-        # A kill loses the rows that wandb had not passed on, and an offline start knows of none.
-        self._row, self._known = 0, self._run.step
-        self._histograms: dict[str, Any] = {}
-        for row in run.history():
-            self.write(row["step"], row)
+        self._histograms = {
+            key: wandb.Histogram(np_histogram=(each.counts, each.edges)) for key, each in values.items()
+        }
+
+    def close(self, status: str) -> None:
+        with self._cleanup:
+            if self._wandb_run is None:
+                return
+            try:
+                self._finish(status)
+            except Exception as error:
+                # The service is left running, because stopping it would wait for the server once more.
+                logs = self._folder / "latest-run"
+                log.warning("wandb did not finish (%s). Upload the rest with: wandb sync %s", error, logs)
+            else:
+                self._service.stop_unless_shared()
 
     def _connect(self, run: Tracking) -> Any:
+        """Return a started wandb run, which is offline if it cannot be online."""
+        import wandb
+
         mode = self.mode or os.environ.get("WANDB_MODE", "online")
-        if mode == "online":
-            try:
-                if not self._has_key():  # wandb would prompt for one
-                    raise LookupError("there is no login")
-                return self._start(run, mode)
-            except Exception as error:
-                cause, logs = " ".join(str(error).split()), run.directory / "wandb" / "offline-run-*"
-                log.warning("wandb is offline (%s). Upload later with: wandb sync %s", cause, logs)
-                self.wandb.teardown()  # its service would hold on to the run's id
-                mode = "offline"
-        return self._start(run, mode)
+        if mode != "online":
+            return self._init(run, mode)
+        try:
+            if self._is_logged_in():  # Otherwise wandb would prompt for a key.
+                return self._init(run, "online")
+            cause = "there is no login"
+        except Exception as error:
+            cause = " ".join(str(error).split())
+            wandb.teardown()  # Its service would hold on to the run's id.
+        log.warning("wandb is offline (%s). Upload later with: wandb sync %s", cause, self._folder / "offline-run-*")
+        return self._init(run, "offline")
 
-    def _has_key(self) -> bool:
-        from wandb.sdk.lib import wbauth
+    def _is_logged_in(self) -> bool:
+        import wandb
 
-        host = self.settings.get("base_url") or self.wandb.Settings().base_url
-        host = os.environ.get("WANDB_BASE_URL", host)
-        known = os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE")
-        return bool(known or wbauth.read_netrc_auth(host=host))
+        if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+            return True
+        host = self.settings.get("base_url") or wandb.Settings().base_url
+        return has_stored_login(os.environ.get("WANDB_BASE_URL", host))
 
-    def _start(self, run: Tracking, mode: Any) -> Any:
-        # Git remotes, diffs and the console can hold credentials; environment.json has them cleaned.
-        private = {"disable_git": True, "save_code": False, "console": "off", "x_disable_meta": True}
-        limits = {"init_timeout": self.timeout, "finish_timeout": self.timeout}
-        started = self.wandb.init(
-            id=(run.directory / "wandb" / "id").read_text(),
+    def _init(self, run: Tracking, mode: Any) -> Any:
+        import wandb
+
+        timeouts = {"init_timeout": self.timeout, "finish_timeout": self.timeout}
+        wandb_run = wandb.init(
+            id=self._id,
             resume="allow" if mode == "online" else None,
             project=self.project,
             entity=self.entity,
@@ -84,35 +140,57 @@ class Wandb(Tracker):
             mode=mode,
             config=dict(run.hyperparameters),
             reinit="create_new",
-            settings=self.wandb.Settings(**{**private, **limits, **self.settings}),
+            settings=wandb.Settings(**{**_PRIVACY_SETTINGS, **timeouts, **self.settings}),
         )
-        started.define_metric("*", step_metric="step")
-        return started
+        wandb_run.define_metric("*", step_metric="step")
+        return wandb_run
 
-    def write(self, step: int, values: Mapping[str, float]) -> None:
-        row, histograms = self._row, self._histograms
-        self._row, self._histograms = row + 1, {}
-        if row < self._known or self._run is None:
+    def _finish(self, status: str) -> None:
+        self._wandb_run.summary["status"] = status
+        if status == "interrupted":
+            self._wandb_run.mark_preempting()
+        began = time.monotonic()
+        self._wandb_run.finish(exit_code=EXIT_STATUS[status])
+        if time.monotonic() - began >= self.timeout:  # wandb then gives up without raising.
+            raise TimeoutError(f"no answer in {self.timeout} s")
+
+
+def _stored_id(folder: Path) -> str:
+    """Return the id of the wandb run. The first start makes it up, and stores it for the later ones."""
+    path = folder / "id"
+    if not path.exists():
+        folder.mkdir(exist_ok=True)
+        write_text(path, uuid.uuid4().hex[:12])
+    return path.read_text()
+
+
+class _Service:
+    """wandb's background process, with the thread, variable and exit hooks that it adds. Make this before it starts."""
+
+    def __init__(self) -> None:
+        self._was_running = "WANDB_SERVICE" in os.environ
+        self._exit = sys.exit
+        self._excepthook = sys.excepthook
+
+    def stop_unless_shared(self) -> None:
+        """Stop the service, unless the user's own code started it or has a wandb run going."""
+        import wandb
+
+        if self._was_running or wandb.run is not None:
             return
-        try:
-            self._run.log({"step": step, **values, **histograms}, step=row, commit=True)
-        except Exception as error:
-            log.warning("wandb stopped taking values at step %d (%s). metrics.jsonl has them all.", step, error)
-            self._run = None
+        with suppress(Exception, SystemExit):  # wandb exits if its process failed, but the run is already logged.
+            wandb.teardown()
+        sys.exit = self._exit
+        sys.excepthook = self._excepthook
 
-    def histograms(self, step: int, values: Mapping[str, Histogram]) -> None:
-        make = self.wandb.Histogram
-        self._histograms = {key: make(np_histogram=(each.counts, each.edges)) for key, each in values.items()}
 
-    def close(self, status: str) -> None:
-        try:
-            if self._run is not None:
-                self._run.summary["status"] = status
-                if status == "interrupted":
-                    self._run.mark_preempting()
-                began = time.monotonic()
-                self._run.finish(exit_code=EXIT_STATUS[status])
-                if time.monotonic() - began >= self.timeout:  # wandb then gives up without raising
-                    raise TimeoutError(f"no answer in {self.timeout} s")
-        except Exception as error:
-            log.warning("wandb did not finish (%s). Upload the rest with: wandb sync %s", error, self._logs)
+@contextmanager
+def _default_environment() -> Iterator[None]:
+    """Set those of `_ENVIRONMENT_DEFAULTS` that the user has not, until exit."""
+    added = {name: value for name, value in _ENVIRONMENT_DEFAULTS.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
