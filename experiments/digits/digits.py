@@ -14,13 +14,21 @@ from torch.utils.data import TensorDataset
 
 
 def dataset(split: Literal["train", "val"]) -> TensorDataset:
-    """Every fifth image is for validation."""
+    """Return 64 pixels from -1 to 1, and the digit, for each image. Every fifth image is for validation."""
     table = torch.from_numpy(np.loadtxt(Path(__file__).with_name("digits.csv.gz"), delimiter=",", dtype=np.int64))
-    rows = table[(torch.arange(len(table)) % 5 == 0) == (split == "val")]
+    is_val = torch.arange(len(table)) % 5 == 0
+    rows = table[is_val if split == "val" else ~is_val]
     return TensorDataset(rows[:, :64] / 8 - 1, rows[:, 64].clone())
 
 
 class MLP(nn.Sequential):
+    """A classifier with two hidden layers.
+
+    Args:
+        width: The units in each hidden layer.
+        dropout: The probability of dropping a hidden unit.
+    """
+
     def __init__(self, width: int = 128, dropout: float = 0.0):
         layers: list[nn.Module] = []
         for inputs in (64, width):
