@@ -43,7 +43,7 @@ class Clock:
 def prepare(folder, device, steps):
     from transformers import LlamaConfig, LlamaForCausalLM, logging
 
-    from tests.finetune.tiny import tokenizer, write_pairs
+    from tests.experiments.finetune.tiny import tokenizer, write_pairs
 
     logging.disable_progress_bar()
     torch.manual_seed(0)

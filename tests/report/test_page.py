@@ -21,7 +21,7 @@ AWKWARD = [
 ]
 
 
-def test_s8_awkward_text_stays_text_in_the_terminal_the_csv_and_the_page(capsys):
+def test_awkward_text_stays_text_in_the_terminal_the_csv_and_the_page(capsys):
     values = [*AWKWARD, "line\nbreak \x1b[2J", "x" * 5000]
     jobs = [({"<u>key": value}, {"loss": 0.1, "rows": [{"step": 1, "<s>metric": 1}]}) for value in values]
     jobs += [({"<u>key": ["<p>", 1]}, {"status": "failed", "reason": "<marquee>[bold]"})]
@@ -42,7 +42,7 @@ def test_s8_awkward_text_stays_text_in_the_terminal_the_csv_and_the_page(capsys)
     assert {f"<u>key={value}" for value in AWKWARD} <= {html.unescape(each.split("<br>")[0]) for each in labels}
 
 
-def test_s8_nothing_in_the_csv_is_a_formula_and_no_column_hides_another():
+def test_nothing_in_the_csv_is_a_formula_and_no_column_hides_another():
     jobs = [({"=key": value, "status": value}, {"loss": -0.5, "reason": "@cmd"}) for value in ("=1+1", "-x", -3)]
     conclude(write_sweep("s", jobs), write=True)
     rows = summary("s")

@@ -7,15 +7,18 @@ import resource
 import signal
 import sys
 import traceback
+import zlib
 from collections import Counter
 from functools import reduce
 from operator import getitem
 from pathlib import Path
 
 from framework import RunError
+from framework.checkpoint import manifest
 from tests.processes import FORK
 
-_SECONDS, _BYTES = 10, 2**28  # of processor time for one input, and of memory on top of what the process has
+_SECONDS = 10  # of processor time for one input
+_BYTES = 2**28  # of memory, on top of what the process has
 _VALUES = [
     *(None, True, -1, 0, 3, 10**12, 10**400, 0.5, float("nan"), float("inf"), "", "../x", "/", "x" * 300, "\0"),
     *([], [None], [[10**12, 10**12], [0, 0]], [[-2, -2], [0, 0]], {}, {"a": 1}),
@@ -24,7 +27,10 @@ _VALUES = [
 
 
 def _places(value, path=()):
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+    """The path of keys and indices to each part of a JSON value."""
+    if not isinstance(value, dict | list):
+        return
+    for key in value if isinstance(value, dict) else range(len(value)):
         yield (*path, key)
         yield from _places(value[key], (*path, key))
 
@@ -33,7 +39,8 @@ def mutations(value, draw, count):
     """Copies of a JSON value in which one part, at any depth, is gone or is something else."""
     places = list(_places(value))
     for *above, key in draw.choices(places, k=count):
-        changed, how = copy.deepcopy(value), draw.random()
+        changed = copy.deepcopy(value)
+        how = draw.random()
         parent = reduce(getitem, above, changed)
         if how < 0.15:
             del parent[key]
@@ -61,6 +68,17 @@ def spoil(path, draw, count):
     path.symlink_to("/dev/zero")
     yield "a link to an endless file"
     path.unlink()
+
+
+def resign(checkpoint, **changes):
+    """Give a changed checkpoint fitting checksums, as a stranger could. `changes` go into its manifest."""
+    path = checkpoint / manifest.NAME
+    content = json.loads(path.read_text())
+    del content["crc32"]
+    for name in content["files"]:
+        data = (checkpoint / name).read_bytes()
+        content["files"][name] = {"bytes": len(data), "crc32": zlib.crc32(data)}
+    path.write_text(manifest.render(content | changes))
 
 
 def read_all(inputs, read, named):

@@ -3,12 +3,14 @@ import os
 import pickle
 from pathlib import Path
 
+import huggingface_hub as hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from framework import ConfigError, RunError
 from framework.checkpoint.weights import INDEX, export, locate, read_weights
+from tests.processes import on_ranks
 
 
 @pytest.fixture
@@ -96,3 +98,19 @@ def test_a_misspelt_path_is_not_taken_for_a_name_on_the_hub():
         locate("outputs/frist")
     with pytest.raises(ConfigError, match="does not exist"):
         locate("wieghts/model.safetensors")
+
+
+@pytest.mark.parametrize("disabled", [False, True])
+def test_a_download_is_quiet_and_leaves_the_hubs_progress_bars_as_they_were(monkeypatch, disabled):
+    def download(name, allow_patterns):
+        return "quiet" if hub.utils.are_progress_bars_disabled() else "noisy"
+
+    def host():
+        if disabled:
+            hub.utils.disable_progress_bars()
+        else:
+            hub.utils.enable_progress_bars()
+        return locate("owner/name"), hub.utils.are_progress_bars_disabled()
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    assert on_ranks(1, host) == [(Path("quiet"), disabled)]

@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from framework import ConfigError, Objective
+from framework import ConfigError, Objective, load_weights
 from framework.checkpoint.weights import INDEX, read_weights
 from framework.optim import BF16, FP32
 from framework.parallel import FSDP
@@ -15,6 +16,7 @@ from tests.jobs import (
     assert_weights,
     classifying,
     network,
+    points,
     result,
     rows,
     sequences,
@@ -198,3 +200,14 @@ def test_the_command_line_maps_freezes_and_chains_sources():
     assert result("scored")["metrics"]["val/loss"] == result("second")["metrics"]["val/loss"]
     cli("source=second", "hydra.run.dir=third", "checkpoint.trainable_only=false")
     assert weights("third")["0.weight"].equal(first["0.weight"])
+
+
+def test_the_best_weights_load_into_the_plain_model():
+    ascending = partial(torch.optim.SGD, lr=0.1, maximize=True)  # so that the best step is not the last
+    outcome = classifying(optimizer=ascending, duration=4, evaluate_every=1).run()
+    model, (inputs, targets) = network().eval(), points(9, 1).tensors
+    model.load_state_dict(load_weights("run"))
+    assert outcome.best["step"] < 4
+    assert F.cross_entropy(model(inputs), targets).item() == pytest.approx(outcome.best["value"])
+    for last in (load_weights("run", "last"), load_weights("run/checkpoints/step-000004")):
+        torch.testing.assert_close(last, weights(), rtol=0, atol=0)

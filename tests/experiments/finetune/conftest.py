@@ -1,6 +1,6 @@
 import pytest
 
-from tests.finetune.tiny import save_base
+from tests.experiments.finetune.tiny import save_base
 
 
 @pytest.fixture(scope="session")

@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
-from tests.finetune.tiny import PAIRS, library_loss, llama, tokenizer, write_pairs
+from framework.experiments.finetune.pretrained import load_tokenizer
+from tests.experiments.finetune.tiny import PAIRS, library_loss, llama, tokenizer, write_pairs
 from tests.jobs import assert_weights, result, rows, weights
 from tests.processes import cli
 
@@ -68,7 +69,9 @@ def test_an_adapter_is_all_that_is_saved_and_loads_in_peft_and_transformers(base
 
 @TUNINGS
 def test_a_run_resumes_exactly_and_is_scored_from_its_directory(base, tuning):
-    settings = [f"tuning={tuning}", *["model.lora.lora_dropout=0.2"] * (tuning == "lora")]
+    settings = [f"tuning={tuning}"]
+    if tuning == "lora":
+        settings.append("model.lora.lora_dropout=0.2")
     output = finetune(base, "whole", *settings, "data.workers=2")
     assert not any(noise in output.lower() for noise in ("warn", "it/s", "%|", "transformers", "peft.", "fork"))
     finetune(base, "run", *settings, "+callbacks.stop={_target_: tests.jobs.InterruptAt, _args_: [3]}", status=75)
@@ -89,7 +92,7 @@ def test_two_ranks_give_the_model_of_one(base, tuning):
         assert_scores_as_its_run(model, parallel)
 
 
-def test_mistakes_are_refused_in_a_line(base):
+def test_wrong_settings_are_refused_in_a_line(base):
     Path("empty").mkdir()
     assert "could not be loaded" in finetune("empty", "run", status=2)
     assert "Did you mean lora_alpha?" in finetune(base, "run", "tuning=lora", "+model.lora.alpha=8", status=2)
@@ -107,3 +110,9 @@ def test_a_missing_extra_is_named(base, monkeypatch, library):
     monkeypatch.setitem(sys.modules, library, None)
     output = finetune(base, "run", "tuning=lora", status=2)
     assert f"needs {library}" in output and "'.[finetune]'" in output
+
+
+def test_loading_leaves_the_librarys_progress_bars_on(base):
+    logging.enable_progress_bar()
+    load_tokenizer(str(base))
+    assert logging.is_progress_bar_enabled()

@@ -4,7 +4,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from framework.checkpoint.weights import locate, read_weights
-from tests.finetune.tiny import PAIRS, library_loss, write_pairs
+from tests.experiments.finetune.tiny import PAIRS, library_loss, write_pairs
 from tests.jobs import result, rows
 from tests.processes import cli
 

@@ -6,7 +6,7 @@ import pytest
 from framework import ConfigError
 from framework.experiments.finetune.examples import encode, load_split
 from framework.experiments.finetune.pairs import Pair, read_pairs
-from tests.finetune.tiny import PAIRS, TEMPLATE, tokenizer, write_pairs
+from tests.experiments.finetune.tiny import PAIRS, TEMPLATE, tokenizer, write_pairs
 
 FIELDS = {"prompt": "prompt", "response": "response", "system": "system"}
 LINES = [json.dumps(pair, ensure_ascii=False) for pair in (PAIRS[0], {"prompt": "é\u2028\x85", "response": "a\r\nb"})]

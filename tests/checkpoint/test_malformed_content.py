@@ -1,4 +1,4 @@
-"""Whatever a stored file holds, its reader returns or explains, quickly and in little memory."""
+"""Whatever a checkpoint holds, its reader returns or explains, quickly and in little memory."""
 
 import json
 import random
@@ -9,20 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from framework import ConfigError, Loss, Max, RunError
+from framework import Loss, Max
 from framework.checkpoint import manifest
 from framework.checkpoint.reader import Checkpoint
 from framework.core.errors import DamagedFileError
-from framework.report import conclude
 from framework.rundir.directory import RunDir
-from framework.rundir.mailbox import Mailbox
-from framework.rundir.result import Result
-from framework.rundir.sweep import SweepFile, score
-from framework.terminal.console import summary
-from tests.engine.test_checkpoints import resign
+from tests.fuzz import mutations, read_all, resign, spoil
 from tests.jobs import InterruptAt, classifying
-from tests.properties.fuzz import mutations, read_all, spoil
-from tests.report.folders import write_sweep
 
 SAVED = Path("run/checkpoints/step-000002")
 short = partial(classifying, duration=2, checkpoint_keep=1, evaluate_every="100%")
@@ -94,67 +87,21 @@ def test_numpys_numbers_are_not_taken_for_damage():
     assert RunDir(Path("run")).read_result().metrics["val/top"] == 0.5
 
 
-def test_control_requests(draw):
-    def receive():
-        requests = mailbox.receive()
-        assert not mailbox.waiting()
-        if reply := mailbox.take_reply(name):
-            raise RunError(reply["error"])
-        assert all(set(each["do"]) <= {"save", "stop"} and isinstance(each["set"], dict) for each in requests)
-
-    Path("run").mkdir()
-    mailbox = Mailbox(Path("run"))
-    name = mailbox.send({"lr_scale": 0.5, "betas": [0.9, 0.99]}, ["save", "stop"])
-    path = mailbox.folder / f"{name}.request"
-
-    def inputs():
-        for each in spoil(path, draw, 60):
-            yield each
-            if not path.exists():
-                path.touch()
-
-    outcomes = read_all(inputs(), receive, [name])
-    assert outcomes["refused"] > 30 and outcomes["read"] > 10
-
-
-def test_the_journal_of_changes(draw):
-    def run():
-        Path("run/result.json").unlink(missing_ok=True)
-        job().run()
-
-    job = partial(classifying, duration=3, data={"val": None}, callbacks=[InterruptAt(1)])
-    job().run()
-    job = partial(job, callbacks=[])
-    journal = Path("run/changes.jsonl")
-    journal.write_text(json.dumps({"step": 0, "set": {"betas": [0.5, 0.9], "duration": 3}, "do": [], "id": "a"}))
-    outcomes = read_all(spoil(journal, draw, 30), run, [str(journal)])
-    assert outcomes["refused"] > 10 and outcomes["read"] > 5
-
-
-def test_the_result(draw):
-    def show():
-        result = RunDir(Path("run")).read_result()
-        summary(result), score(result, {}), result.exit_status
-
+def test_a_caller_may_change_the_shared_state_that_it_was_given():
     short().run()
-    outcomes = read_all(spoil(Path("run/result.json"), draw, 300), show, ["run/result.json"])
-    assert outcomes["refused"] > 100 and outcomes["read"] > 30
+    checkpoint = Checkpoint(SAVED, torch.device("cpu"))
+    for _ in range(2):
+        shared = checkpoint.shared()
+        assert (shared["progress"]["step"], shared["omitted"]) == (2, [])
+        shared["progress"]["step"] = 7
+        shared["omitted"].append("0.weight")
 
 
-def test_a_later_format_of_result_is_not_taken_for_damage():
-    RunDir(Path()).write_result(Result(Path(), "completed", format=2))
-    with pytest.raises(ConfigError, match="has format 2; this version reads format 1"):
-        RunDir(Path()).read_result()
-
-
-def test_the_list_of_jobs(draw):
-    def read():
-        jobs = SweepFile.read(sweep).jobs
-        assert all((sweep / job.name).resolve().parent == sweep.resolve() for job in jobs)
-        assert len({job.name for job in jobs}) == len(jobs)
-        if jobs:
-            conclude(sweep, write=False)
-
-    sweep = write_sweep("sweep", [({"lr": 1}, {"loss": 0.5}), ({"lr": 2}, None)])
-    outcomes = read_all(spoil(sweep / "sweep.json", draw, 120), read, ["sweep"])
-    assert outcomes["refused"] > 50 and outcomes["read"] > 10
+def test_malformed_shared_state_is_refused_however_often_it_is_asked_for():
+    short().run()
+    part = SAVED / "rank-0.json"
+    part.write_text(part.read_text().replace('"had_source"', '"other"'))
+    checkpoint = Checkpoint(SAVED, torch.device("cpu"))
+    for _ in range(2):
+        with pytest.raises(DamagedFileError, match="had_source is missing"):
+            checkpoint.shared()
