@@ -1,8 +1,9 @@
-"""`dry_run=true`: each job's batch arithmetic, length and schedule. Data is opened, but no model is made."""
+"""`dry_run=true`, which shows each job's batch arithmetic, length and schedule. It opens data, but makes no model."""
 
 import json
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -21,69 +22,91 @@ from framework.optim.groups import construct
 from framework.optim.torch_schedule import SchedulerDriver
 from framework.terminal.console import aligned, console, number
 
-_WIDTH, _HEIGHT = 60, 5
+_PLOT_WIDTH = 60
+_PLOT_HEIGHT = 5
 _BARS = " ▁▂▃▄▅▆▇█"
 _MOST_PLOTS = 6
 
 
-def dry_run(jobs: Mapping[str, Job]) -> int:
+class _DataSize(NamedTuple):
+    batch_size: int
+    epoch_steps: int | None
+
+
+def dry_run(jobs: Mapping[str, Job]) -> None:
+    """Print a row for each stage of each job, under the job's label, and plot each distinct learning-rate schedule."""
     rows: dict[str, str] = {}
-    plots: dict[str, list[str]] = {}
-    opened: dict[str, Any] = {}  # jobs with the same data share it
+    titles_by_plot: dict[str, list[str]] = {}
+    sizes: dict[str, _DataSize] = {}  # Jobs with the same data settings open the data once.
     for label, job in jobs.items():
         settings = instantiate(job)
         degrees = settings.parallel.degrees(job.settings["ranks"])
+        data_ranks = degrees["replicate"] * degrees["shard"]
+        least_microbatches = degrees["pipeline"] if degrees["pipeline"] > 1 else 0
+        data_settings = {key: value for key, value in job.settings.items() if "data." in key}
         for name, stage in zip(settings.stages or [""], settings.full_stages()):
-            key = json.dumps([name, [item for item in job.settings.items() if "data." in item[0]]], default=str)
             title = f"{label}, stage {name}" if name else label
+            data_key = json.dumps([name, data_settings], default=str)
             try:
-                if key not in opened:
-                    data = make_data(stage.data, settings.seed)
-                    source = open_source(data.training_set(), data, 0, "data.train", World(torch.device("cpu")))
-                    opened[key] = (data.batch_size, source.epoch_steps)
-                batch_size, epoch_steps = opened[key]
+                if data_key not in sizes:
+                    sizes[data_key] = _measure_data(stage, settings.seed)
+                batch_size, epoch_steps = sizes[data_key]
                 timeline = Timeline(Progress(), stage.duration, epoch_steps, batch_size)
-                plots.setdefault(_plot(_rates(stage, timeline), timeline), []).append(title)
+                plot = _plot(_learning_rates(stage, timeline), timeline)
             except ConfigError as error:
                 raise ConfigError(f"In the job {title}: {job.located(error)}") from error
-            least = degrees["pipeline"] * (degrees["pipeline"] > 1)
-            division = split_batch(batch_size, settings.accumulation, 0, degrees["replicate"] * degrees["shard"], least)
-            rows[title] = f"batch {batch_arithmetic(division)}; {length(timeline, stage.duration)}"
-    console.print(f"{len(jobs)} valid job{'s' * (len(jobs) > 1)}; nothing was trained or written\n{aligned(rows)}")
-    for plot, titles in list(plots.items())[:_MOST_PLOTS]:
-        console.print(
-            f"\nLearning rate of {titles[0]}" + f" and {len(titles) - 1} more" * (len(titles) > 1) + f"\n{plot}"
-        )
-    if len(plots) > _MOST_PLOTS:
-        console.print(f"\n{len(plots) - _MOST_PLOTS} more schedules are not shown.")
-    return 0
+            titles_by_plot.setdefault(plot, []).append(title)
+            split = split_batch(batch_size, settings.accumulation, 0, data_ranks, least_microbatches)
+            rows[title] = f"batch {batch_arithmetic(split)}; {length(timeline, stage.duration)}"
+
+    count = f"{len(jobs)} valid jobs" if len(jobs) > 1 else "1 valid job"
+    console.print(f"{count}; nothing was trained or written\n{aligned(rows)}")
+    for plot, (first, *others) in list(titles_by_plot.items())[:_MOST_PLOTS]:
+        whose = f"{first} and {len(others)} more" if others else first
+        console.print(f"\nLearning rate of {whose}\n{plot}")
+    if len(titles_by_plot) > _MOST_PLOTS:
+        console.print(f"\n{len(titles_by_plot) - _MOST_PLOTS} more schedules are not shown.")
 
 
-def _rates(stage: Stage, timeline: Timeline) -> list[float]:
-    """The base rate at evenly spaced points, if no update is skipped and no plateau is met."""
+def _measure_data(stage: Stage, seed: int) -> _DataSize:
+    data = make_data(stage.data, seed)
+    source = open_source(data.training_set(), data, 0, "data.train", World(torch.device("cpu")))
+    return _DataSize(data.batch_size, source.epoch_steps)
+
+
+def _learning_rates(stage: Stage, timeline: Timeline) -> list[float]:
+    """Compute the base learning rate for each column of the plot, as if no update were skipped and no plateau met."""
     assert stage.optimizer is not None
     optimizer = construct(stage.optimizer, [{"params": [torch.zeros(1, 1, requires_grad=True)]}])
-    group, schedule = optimizer.param_groups[0], stage.scheduler
+    (group,) = optimizer.param_groups
+    schedule = stage.scheduler
     assert isinstance(schedule, Schedule | TorchSchedule)
     stride = (timeline.epoch_steps or 1) if schedule.step_on == "epoch" else 1
-    points = [(timeline.end - 1) * place // (_WIDTH - 1) // stride for place in range(_WIDTH)]
+    scheduler_steps = [(timeline.end - 1) * column // (_PLOT_WIDTH - 1) // stride for column in range(_PLOT_WIDTH)]
     if not isinstance(schedule, TorchSchedule):
         curve = schedule.plan(timeline)
-        return [(group["lr"] or 0) * curve(point * stride) for point in points]
-    driven, rates = SchedulerDriver(schedule, [optimizer], Objective()), []
-    driven.replay(None if timeline.total.unit == "tokens" else -(-timeline.end // stride))
-    for point in points:
-        while driven.steps < point and timeline.total.unit != "tokens":
-            driven.advance()
+        return [(group["lr"] or 0) * curve(step * stride) for step in scheduler_steps]
+
+    driver = SchedulerDriver(schedule, [optimizer], Objective())
+    steps_are_known = timeline.total.unit != "tokens"
+    driver.replay(math.ceil(timeline.end / stride) if steps_are_known else None)
+    rates = []
+    for step in scheduler_steps:
+        while steps_are_known and driver.steps < step:
+            driver.advance()
         rates.append(group["lr"])
     return rates
 
 
 def _plot(rates: list[float], timeline: Timeline) -> str:
-    peak = max(rates) or 1
+    """Draw the rates as bars of text, with the peak and the stage's length on the axes."""
+    peak = max(rates)
+    heights = [rate / (peak or 1) * _PLOT_HEIGHT for rate in rates]
+    axis = {_PLOT_HEIGHT - 1: number(float(peak)), 0: "0"}
     lines = []
-    for row in reversed(range(_HEIGHT)):
-        bars = (_BARS[min(8, max(0, round((rate / peak * _HEIGHT - row) * 8)))] for rate in rates)
-        axis = number(float(max(rates))) if row == _HEIGHT - 1 else "0" * (row == 0)
-        lines.append(f"{axis:>10} │{''.join(bars)}")
-    return "\n".join([*lines, f"{'':>10}  0{f'{timeline.end:,} {timeline.total.unit}':>{_WIDTH - 1}}"])
+    for row in reversed(range(_PLOT_HEIGHT)):
+        eighths = (min(8, max(0, round((height - row) * 8))) for height in heights)
+        lines.append(f"{axis.get(row, ''):>10} │{''.join(_BARS[each] for each in eighths)}")
+    end = f"{timeline.end:,} {timeline.total.unit}"
+    lines.append(f"{'':>10}  0{end:>{_PLOT_WIDTH - 1}}")
+    return "\n".join(lines)

@@ -1,130 +1,108 @@
-"""The command for a sweep."""
+"""The command for a sweep, which `-m` or `resume=SWEEP` asks for."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from framework.cli import directories
-from framework.config.job import compose_job
+from framework.cli.directories import choose_directory, create_directory
+from framework.compat.hydra_launch import BASIC_SWEEPER, HydraCallbacks
 from framework.config.loader import ConfigLoader
 from framework.config.overrides import parse, value_of
-from framework.core.errors import ConfigError, require, require_choice, require_count
-from framework.launch.grid import expand
-from framework.launch.sweep import Submission, Sweep, label, validate_all
-from framework.rundir.directory import RunDir
-from framework.rundir.sweep import NAME, SweepFile
-
-_GRID = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
-
-
-class Composer:
-    """Turns the overrides that a sweeper chose into jobs."""
-
-    def __init__(self, loader: ConfigLoader, master: DictConfig, lines: Sequence[str]):
-        self.loader, self.master = loader, master
-        parsed = [parse(line) for line in lines]
-        self.fixed = {each.key_or_group for each in parsed if not each.is_sweep_override()}
-        self.of_hydra = [str(each.input_line) for each in parsed if each.is_hydra_override()]
-        self.count = 0
-
-    def __call__(self, lines: Sequence[str], stored: Mapping[str, Any] | None = None, swept: Any = None) -> Submission:
-        chosen = [each for each in map(parse, lines) if each.key_or_group not in self.fixed]
-        swept = {each.key_or_group: each.value() for each in chosen} if swept is None else swept
-        try:
-            job = compose_job(self.loader, self.master, [*self.of_hydra, *lines], self.count, stored)
-        except ConfigError as error:
-            raise ConfigError(f"In the job {label(swept)}: {error}") from error
-        self.count += 1
-        return job, swept
+from framework.core.errors import ConfigError, require
+from framework.rundir.directory import RunDir, SweepDir
+from framework.rundir.sweep import SweepFile
+from framework.sweep.jobs import Composer, SweptJob, label, validate_all
+from framework.sweep.search import search
+from framework.sweep.sweep import Sweep, SweepOptions
 
 
-def _options(master: DictConfig, lines: Sequence[str], stored: Mapping[str, Any]) -> dict[str, Any]:
-    options: Any = OmegaConf.to_container(master.sweep, resolve=True)
-    typed = {parse(line).key_or_group for line in lines}
-    options |= {key: value for key, value in stored.items() if f"sweep.{key}" not in typed}
-    if options["jobs"] is not None:
-        require_count("sweep.jobs", options["jobs"])
-    require_count("sweep.retries", options["retries"], 0)
-    require_choice("sweep.fail_fast", options["fail_fast"], [False, True])
-    require_choice("sweep.code", options["code"], ["frozen", "current"])
-    require(isinstance(options["paired"], list), "sweep.paired must be a list of keys, such as [optimizer.lr,seed].")
-    return options
-
-
-def multirun(loader: ConfigLoader, master: DictConfig, lines: Sequence[str]) -> int:
-    parsed = [parse(line) for line in lines]
+def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) -> int:
+    """Start, extend or continue the sweep that the overrides describe, and return the exit status."""
+    parsed = [parse(line) for line in overrides]
     require(
         value_of(parsed, "hydra.run.dir") is None, "hydra.run.dir is for a single run. A sweep takes hydra.sweep.dir."
     )
     require(value_of(parsed, "hydra.sweep.subdir") is None, "A job's folder is named from its swept values.")
-    directory, new = directories.choose(master.hydra.sweep)
-    earlier = None
+    path, is_new = choose_directory(master, "sweep")
+    stored = None
     if any(each.key_or_group == "resume" for each in parsed):
-        directory, new = Path(str(value_of(parsed, "resume"))), False
-        require(
-            (directory / NAME).exists() and not any(each.is_sweep_override() for each in parsed),
-            "With -m, resume takes one sweep and no swept values. To add values to a sweep, repeat its command "
-            "with them and with hydra.sweep.dir=DIR.",
-        )
-        earlier = SweepFile.read(directory)
-        searching = any(each.key_or_group.startswith(("hydra/sweeper", "hydra.sweeper")) for each in parsed)
-        require(
-            earlier.search is not None or not searching, f"{directory} is not a search, so it has no sweeper to set."
-        )
-        if earlier.search is not None:  # the sweeper makes the same choices again, and finds those jobs done
-            lines = [*earlier.search, *(line for line in lines if not line.startswith("resume="))]
-            master, earlier = loader.load_configuration(loader.name, lines, RunMode.MULTIRUN), None
-        elif not any(each.key_or_group.startswith(("hydra/launcher", "hydra.launcher")) for each in parsed):
+        path = Path(str(value_of(parsed, "resume")))
+        is_new = False
+        stored = _read_resumed(path, overrides)
+        if stored.search is not None:  # The sweeper makes the same choices again, and finds those jobs done.
+            overrides = [*stored.search, *(line for line in overrides if not line.startswith("resume="))]
+            master = loader.load_configuration(loader.name, overrides, RunMode.MULTIRUN)
+            stored = None
+        elif stored.launcher and not _sets_hydra_group(overrides, "launcher"):
             with open_dict(master):
-                master.hydra.launcher = (
-                    OmegaConf.create(earlier.launcher) if earlier.launcher else master.hydra.launcher
-                )
-    options = _options(master, lines, earlier.options if earlier else {})
-    compose = Composer(loader, master, lines)
-    of_the_job = [line for line in lines if not parse(line).is_hydra_override()]
-    submissions = None
-    if earlier:
-        submissions = [compose(of_the_job, entry.config, entry.swept) for entry in earlier.jobs]
-    elif master.hydra.sweeper._target_ == _GRID:
-        listed = [f"{key}={values}" for key, values in (master.hydra.sweeper.params or {}).items()]
-        submissions = [compose(each) for each in expand([*listed, *of_the_job], options["paired"], loader)]
+                master.hydra.launcher = OmegaConf.create(stored.launcher)
 
+    options = _read_options(master, overrides, stored.options if stored else {})
+    composer = Composer(loader, master, overrides)
+    if stored:
+        jobs = [composer.stored(entry) for entry in stored.jobs]
+    elif master.hydra.sweeper["_target_"] == BASIC_SWEEPER:
+        jobs = composer.grid(options.paired)
+    else:
+        jobs = None  # A sweeper proposes them as it goes.
     if master.dry_run:
-        require(submissions, "dry_run cannot list the jobs of a search, which depend on each other's results.")
-        validate_all(submissions or [])
-        from framework.cli.dry_run import dry_run
+        _dry_run(jobs)
+        return 0
 
-        return dry_run({label(swept): job for job, swept in submissions or []})
-    require(not (directory / "environment.json").exists(), f"{directory} holds a single run, not a sweep.")
-    existed = directory.exists() and not new
-    directory = directories.claim(directory, new)
+    require(not RunDir(path).environment.exists(), f"{path} holds a single run, not a sweep.")
+    existed = path.exists() and not is_new
+    directory = SweepDir(create_directory(path) if is_new else path)
+    master.hydra.sweep.dir = str(directory.path.absolute()).replace("${", r"\${")
     try:
-        with RunDir(directory).locked():
-            return _sweep(Sweep(directory, master, options), compose, submissions, lines)
+        with directory.locked():
+            callbacks = HydraCallbacks(master)
+            callbacks.on_multirun_start(config=master, config_name=loader.name)
+            with closing(Sweep(directory, master, options, overrides if jobs is None else None)) as sweep:
+                if jobs is None:
+                    search(sweep, composer, loader, callbacks)
+                else:
+                    sweep.run(jobs)
+            callbacks.on_multirun_end(config=master, config_name=loader.name)
+            return sweep.conclude()
     finally:
         if not existed:
-            directories.remove_if_unused(directory)
+            directory.remove_if_unused()
 
 
-def _sweep(sweep: Sweep, compose: Composer, submissions: list[Submission] | None, lines: Sequence[str]) -> int:
-    from framework.launch import plugins
+def _read_resumed(path: Path, overrides: Sequence[str]) -> SweepFile:
+    require(
+        SweepDir(path).exists() and not any(parse(line).is_sweep_override() for line in overrides),
+        "With -m, resume takes one sweep and no swept values. To add values to a sweep, repeat its command "
+        "with them and with hydra.sweep.dir=DIR.",
+    )
+    stored = SweepFile.read(path)
+    if stored.search is None:
+        require(not _sets_hydra_group(overrides, "sweeper"), f"{path} is not a search, so it has no sweeper to set.")
+    return stored
 
-    master = sweep.master
-    master.hydra.sweep.dir = str(sweep.directory.absolute()).replace("${", r"\${")
-    callbacks = Callbacks(master)
-    callbacks.on_multirun_start(config=master, config_name=compose.loader.name)
-    try:
-        plugins.choose_launcher(sweep)
-        if submissions is None:
-            sweep.file.search = list(lines)
-            plugins.search(sweep, compose, compose.loader, callbacks)
-        else:
-            sweep.submit(submissions)
-    finally:
-        sweep.discard_if_unused()
-    callbacks.on_multirun_end(config=master, config_name=compose.loader.name)
-    return sweep.conclude()
+
+def _sets_hydra_group(overrides: Sequence[str], group: str) -> bool:
+    return any(parse(line).key_or_group.startswith((f"hydra/{group}", f"hydra.{group}")) for line in overrides)
+
+
+def _read_options(master: DictConfig, overrides: Sequence[str], stored: Mapping[str, Any]) -> SweepOptions:
+    """Read the `sweep` node. A resumed sweep keeps its stored options, except those that this command sets."""
+    values: Any = OmegaConf.to_container(master.sweep, resolve=True)
+    typed = {parse(line).key_or_group for line in overrides}
+    values |= {key: value for key, value in stored.items() if f"sweep.{key}" not in typed}
+    # An unknown key is refused when the jobs are validated, with the place that it came from.
+    return SweepOptions(**{field.name: values[field.name] for field in fields(SweepOptions)})
+
+
+def _dry_run(jobs: list[SweptJob] | None) -> None:
+    if not jobs:
+        raise ConfigError("dry_run cannot list the jobs of a search, which depend on each other's results.")
+    validate_all(jobs)
+    from framework.cli.dry_run import dry_run
+
+    dry_run({label(each.swept): each.job for each in jobs})

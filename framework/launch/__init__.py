@@ -1,1 +1,1 @@
-"""Starting, watching and stopping processes: ranks and sweep jobs."""
+"""Starting, watching and stopping processes: on this machine, through Slurm, or through a Hydra plugin."""

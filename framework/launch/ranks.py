@@ -1,144 +1,135 @@
-"""Ranks on this machine, started by torch's elastic launcher."""
+"""Running a job on several ranks of this machine, and naming the cause when one of them fails.
 
-import logging
+The ranks get the environment variables that torchrun would give them. torchrun's own launcher is not used, because it
+takes every signal as an order to end the ranks, and ends them with SIGTERM, which here is a request to save.
+"""
+
 import os
-import pickle
 import signal
+import socket
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from functools import partial
+from multiprocessing.connection import Connection
 
 import torch
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from torch.distributed import TCPStore
 
 from framework.config.job import Job
 from framework.distributed.signals import ending, held_back, interruption
-from framework.launch import forking, snapshot
-from framework.launch.failures import Failure
+from framework.launch.failure import Failure
+from framework.launch.processes import Child, exit_at_once, wait_for_any
 from framework.rundir.environment import usable_cores
 
-_LAST_WORDS = 0.5  # seconds for rank 0 to close its logs after another has failed
+_HOST = "127.0.0.1"
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 0.5  # how long rank 0 has to close its logs after another rank has failed
 
 
-class _Watch:
-    """The launcher would end the other ranks with SIGTERM, which they take as a request to save, and wait
-    half a minute. It would treat a user's signal alike. So the parent handles both itself.
+def run_on_ranks(work: Callable[[Job], int | Failure], job: Job, count: int) -> int | Failure:
+    """Call `work(job)` on `count` new ranks. Return their exit status, or the failure that came first.
+
+    A signal to this process is passed on to the ranks. When one rank fails, the others are killed.
     """
-
-    def __init__(self, context: Any, ranks: int, folder: Path):
-        self.pids, self.asked = context.RawArray("i", ranks), context.RawValue("i", 0)
-        self.folder, self.parent = folder, os.getpid()
-        self.deaths: dict[int, int | None] = {}  # exit codes; None where the launcher collected it first
-
-    def signal_all(self, number: int) -> None:
-        for pid in filter(None, self.pids):
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
-
-    def forward(self) -> None:
-        # A rank would count a forwarded SIGINT as the second Ctrl-C.
-        self.asked.value = (
-            signal.SIGUSR1 if interruption.reason == "SIGINT" else signal.Signals[str(interruption.reason)]
-        )
-        self.signal_all(self.asked.value)
-
-    def child_ended(self, *_: Any) -> None:
-        if self.deaths:
-            return
-        for rank, pid in enumerate(self.pids):
-            try:
-                ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) if pid else None
-            except ChildProcessError:
-                self.deaths[rank], self.pids[rank] = None, 0
-                continue
-            if ended and ended.si_status:
-                self.deaths[rank] = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
-        if self.deaths:
-            time.sleep(_LAST_WORDS)
-            self.signal_all(signal.SIGKILL)
-
-    def first_failure(self, collected: dict[int, int]) -> Failure:
-        """`collected` has the exit codes that the launcher saw."""
-        reports = {int(path.stem): pickle.loads(path.read_bytes()) for path in self.folder.glob("*.failure")}
-        unwatched = [(rank, code) for rank, code in collected.items() if not self.pids[rank]]  # so not killed by us
-        for rank, code in [*unwatched, *self.deaths.items(), *(() if self.deaths else collected.items())]:
-            if code and rank not in reports:
-                return Failure("failed", f"Rank {rank} {ending(code)}.")
-        if not reports:
-            return Failure("failed", "A rank ended without a word.")
-        rank, failure = min(reports.items(), key=lambda item: (item[1].secondary, item[1].moment))
-        silent = [str(each) for each in range(len(self.pids)) if each not in reports]
-        if "timed out" in failure.reason.lower() and silent:
-            return Failure(
-                "failed", f"Rank {', '.join(silent)} did not answer rank {rank} within parallel.timeout.", failure.trace
-            )
-        if failure.status == "failed":
-            failure.reason = f"On rank {rank}: {failure.reason}"
-        return failure
-
-
-def _rank(job: Job, work: Callable[[Job], int | Failure], watch: _Watch, threads: int, code: Any) -> int:
-    rank = int(os.environ["LOCAL_RANK"])
-    with forking.as_child(watch.parent):
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        watch.pids[rank] = os.getpid()
-        if watch.asked.value:
-            signal.raise_signal(watch.asked.value)
-        snapshot.use(code)
-        torch.set_num_threads(threads)
-        outcome = work(job)
-        if isinstance(outcome, int):
-            watch.pids[rank] = 0  # its end will be no death
-            return outcome
-        draft = watch.folder / f"{rank}.draft"
-        draft.write_bytes(pickle.dumps(outcome))
-        draft.rename(draft.with_suffix(".failure"))
-        sys.stdout.flush()
-        os._exit(1)  # a normal exit would wait for threads that are waiting for other ranks
-
-
-def execute_on_ranks(job: Job, ranks: int, work: Callable[[Job], int | Failure]) -> int | Failure:
-    context = forking.context()
-    for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn", "torch.distributed.launcher"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").disabled = True
-    if sys.platform == "linux":  # nothing outside this machine needs to reach the ranks
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    threads = job.threads or int(os.environ.get("OMP_NUM_THREADS") or max(1, usable_cores() // ranks))
-    with tempfile.TemporaryDirectory() as folder:
-        watch = _Watch(context, ranks, Path(folder))
-        config = LaunchConfig(
-            min_nodes=1,
-            max_nodes=1,
-            nproc_per_node=ranks,
-            run_id=Path(folder).name,
-            rdzv_backend="c10d",
-            rdzv_endpoint="127.0.0.1:0",
-            local_addr="127.0.0.1",
-            max_restarts=0,
-            monitor_interval=0.02,
-            start_method=context.get_start_method(),
-            logs_specs=DefaultLogsSpecs(log_dir=folder),
-            signals_to_handle="SIGQUIT",
-        )
-        before = signal.signal(signal.SIGCHLD, watch.child_ended)
-        with held_back():
-            interruption.forward = watch.forward
-            if interruption.reason:
-                watch.forward()
+    threads = job.threads or int(os.environ.get("OMP_NUM_THREADS") or max(1, usable_cores() // count))
+    ranks: list[Child] = []
+    # Binding first leaves no moment in which another process could take the port. The store's thread starts only
+    # after the ranks, so that they are not forked from a process with threads.
+    with socket.create_server((_HOST, 0), backlog=socket.SOMAXCONN) as listener:
+        port = listener.getsockname()[1]
         try:
-            return max(elastic_launch(config, _rank)(job, work, watch, threads, snapshot.in_use()).values())
-        except ChildFailedError as error:
-            failure = watch.first_failure({rank: each.exitcode for rank, each in error.failures.items()})
+            for rank in range(count):
+                ranks.append(Child(partial(_run_rank, work, job, _environment(rank, count, port), threads)))
+            store = TCPStore(_HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+            failure = _watch(ranks)
+            del store  # It had to serve until the ranks ended.
         finally:
             interruption.forward = None
-            signal.signal(signal.SIGCHLD, before)
+            _kill(ranks)
+    if failure is None:
+        return max(rank.message for rank in ranks)
     if failure.status != "refused":
         failure.record(job.directory)
+    return failure
+
+
+def _environment(rank: int, count: int, port: int) -> dict[str, str]:
+    variables = {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "MASTER_ADDR": _HOST,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # Rank 0 joins the parent's store, and does not serve its own.
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+    }
+    if sys.platform == "linux":  # Nothing outside this machine needs to reach the ranks.
+        variables["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
+    return variables
+
+
+def _run_rank(
+    work: Callable[[Job], int | Failure], job: Job, environment: dict[str, str], threads: int, parent: Connection
+) -> int:
+    os.environ.update(environment)
+    torch.set_num_threads(threads)
+    outcome = work(job)
+    parent.send(outcome)
+    if isinstance(outcome, Failure):
+        exit_at_once(1)
+    sys.exit(outcome)  # Unlike a return, this waits for the threads that the user's code has started.
+
+
+def _watch(ranks: list[Child]) -> Failure | None:
+    """Wait until all ranks have ended well, or one has not."""
+    with held_back():
+        interruption.forward = partial(_forward_signal, ranks)
+        if interruption.reason:
+            _forward_signal(ranks)
+    # A rank that ends well exits with the status that it has sent.
+    while not (failed := [rank for rank in ranks if rank.exit_code not in (None, rank.message)]):
+        if all(rank.exit_code is not None for rank in ranks):
+            return None
+        wait_for_any(ranks, _POLL_SECONDS)
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while time.monotonic() < deadline and any(rank.exit_code is None for rank in ranks):
+        wait_for_any(ranks, _POLL_SECONDS)
+    return _first_failure(ranks, failed)
+
+
+def _forward_signal(ranks: list[Child]) -> None:
+    # Ctrl-C reaches the ranks by itself, so they would count a forwarded SIGINT as the second.
+    name = "SIGUSR1" if interruption.reason == "SIGINT" else str(interruption.reason)
+    for rank in ranks:
+        rank.send_signal(signal.Signals[name])
+
+
+def _kill(ranks: list[Child]) -> None:
+    for rank in ranks:
+        rank.send_signal(signal.SIGKILL)
+    while any(rank.exit_code is None for rank in ranks):
+        wait_for_any(ranks, _POLL_SECONDS)
+
+
+def _first_failure(ranks: list[Child], failed_first: list[Child]) -> Failure:
+    """Pick out the cause. When one rank fails, the others fail too, for the connection that they have lost."""
+    reports = {number: rank.message for number, rank in enumerate(ranks) if isinstance(rank.message, Failure)}
+    silent = [number for number in range(len(ranks)) if number not in reports]
+    for number in silent:
+        rank = ranks[number]
+        # SIGKILL comes from outside, so it is the cause even if another rank's end was noticed sooner.
+        if rank.exit_code is not None and (rank in failed_first or rank.exit_code == -signal.SIGKILL):
+            return Failure("failed", f"Rank {number} {ending(rank.exit_code)}.")
+
+    number = min(reports, key=lambda each: (reports[each].secondary, reports[each].happened_at))
+    failure = reports[number]
+    if "timed out" in failure.reason.lower() and silent:
+        reason = f"Rank {', '.join(map(str, silent))} did not answer rank {number} within parallel.timeout."
+        return Failure("failed", reason, failure.trace)
+    if failure.status == "failed":
+        failure.reason = f"On rank {number}: {failure.reason}"
     return failure

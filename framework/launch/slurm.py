@@ -1,71 +1,231 @@
-"""Reading Slurm: the tasks of a step as ranks, and the state of jobs in its queue."""
+"""Running a sweep's jobs through submitit, in a queue where they outlive the command that submitted them."""
 
-import os
+import copy
+import dataclasses
 import re
-import subprocess
-import sys
-import zlib
+import signal
+import time
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
 
-from framework.core.errors import RunError
+from omegaconf import DictConfig, OmegaConf
 
-_PORTS = range(20_000, 32_000)  # below those that the kernel hands out
+from framework.config.job import Job
+from framework.core.errors import ConfigError, DamagedFileError, RunError, require
+from framework.core.files import read_object, write_json
+from framework.distributed.signals import interruption
+from framework.launch import frozen_code
+from framework.launch.clusters import CLEAN_ENDS, CLUSTERS, CUT_SHORT
+from framework.rundir.directory import RunDir, SweepDir
+from framework.rundir.result import Result
+from framework.rundir.sweep import fingerprint
+from framework.terminal.console import console
 
+if TYPE_CHECKING:
+    import submitit
 
-def join_tasks() -> None:
-    """Describe the tasks of a step as ranks, in the variables that torchrun would set. Call it before torch loads."""
-    env = os.environ
-    if "RANK" in env:
-        return
-    if env.get("SUBMITIT_EXECUTOR") == "local":
-        size = here = int(env["SUBMITIT_LOCAL_NTASKS"])
-        rank = local_rank = env["SUBMITIT_LOCAL_GLOBALID"]
-        step = env["SUBMITIT_LOCAL_JOB_ID"]
-    elif "SLURM_STEP_NUM_TASKS" in env and "SLURM_PTY_PORT" not in env:  # a shell is one task of its step
-        size, here = (
-            int(env["SLURM_STEP_NUM_TASKS"]),
-            _per_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])],
-        )
-        # With --gpus-per-task, each task sees only its own GPU.
-        rank, local_rank = env["SLURM_PROCID"], "0" if "SLURM_GPUS_PER_TASK" in env else env["SLURM_LOCALID"]
-        step = f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}"
-    else:
-        return
-    if size == 1:
-        return
-    env.update(RANK=rank, WORLD_SIZE=str(size), LOCAL_RANK=local_rank, LOCAL_WORLD_SIZE=str(here))
-    env.setdefault("MASTER_ADDR", "127.0.0.1" if here == size else _first_host(env["SLURM_STEP_NODELIST"]))
-    env.setdefault("MASTER_PORT", str(_PORTS[zlib.crc32(step.encode()) % len(_PORTS)]))
-    env.setdefault("OMP_NUM_THREADS", env.get("SLURM_CPUS_PER_TASK", "1"))
-    if here == size and sys.platform == "linux":
-        env.setdefault("GLOO_SOCKET_IFNAME", "lo")
+_LARGEST_ARRAY = 1000  # Slurm's default limit
+_SLEEP_SECONDS = 0.1  # how soon a wait notices Ctrl-C
 
 
-def _per_node(counts: str) -> list[int]:
-    """Slurm writes [2, 2, 2, 1] as 2(x3),1."""
-    return [int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(times or 1))]
+@dataclass
+class Ticket:
+    """The record of a submitted job, by which a later command finds it in the queue."""
+
+    cluster: str  # a key of CLUSTERS
+    id: str
+    settings: str  # a digest of the settings that the job was submitted with
+    log: str  # the folder with the job's output
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[1-9]\d*(_\d+)?", self.id):  # The id is given to scancel and kill.
+            raise ValueError(f"{self.id!r} is not a job's id")
 
 
-def _first_host(hosts: str) -> str:
-    """Of a list such as gpu[07-09,12],big1."""
-    return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]
+def read_tickets(sweep: SweepDir, cluster: str | None) -> dict[str, Ticket]:
+    """Return the tickets of the sweep's jobs that are still queued or running, by folder.
 
-
-def job_states() -> dict[str, str]:
-    """This user's jobs by id. Slurm forgets a job some minutes after its end.
-
-    submitit would ask sacct, which not every cluster has, and would then wait forever for a job that was killed.
+    Raises:
+        ConfigError: Some of them are not on `cluster`, which is the one that this command uses, or None.
     """
-    command = ["squeue", f"--user={os.getuid()}", "--all", "--array", "--states=all", "--noheader", "--format=%i %T"]
-    unfiltered = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    return dict(line.split() for line in ask(command, unfiltered).splitlines())
-
-
-def ask(command: list[str], env: dict[str, str] | None = None) -> str:
+    tickets: dict[str, Ticket] = {}
     try:
-        # In a session of its own, so that Ctrl-C does not look like Slurm's failure.
-        done = subprocess.run(command, env=env, capture_output=True, text=True, start_new_session=True)
-    except OSError as error:
-        raise RunError(f"Slurm's {command[0]} cannot be run: {error.strerror}.") from error
-    if done.returncode:
-        raise RunError(f"Slurm's {command[0]} failed: {done.stderr.strip()}")
-    return done.stdout
+        content = read_object(sweep.tickets) if sweep.tickets.exists() else {}
+        stored = {folder: Ticket(**fields) for folder, fields in content.items()}
+        for name in {ticket.cluster for ticket in stored.values()}:
+            there = {folder: ticket for folder, ticket in stored.items() if ticket.cluster == name}
+            ended = CLUSTERS[name].ended([ticket.id for ticket in there.values()])
+            tickets |= {folder: ticket for folder, ticket in there.items() if ticket.id not in ended}
+    except (TypeError, KeyError, ValueError) as error:
+        raise DamagedFileError(f"{sweep.tickets} is not a list of submitted jobs: {error}") from error
+    if elsewhere := [ticket for ticket in tickets.values() if ticket.cluster != cluster]:
+        command = CLUSTERS[elsewhere[0].cluster].cancel_command([ticket.id for ticket in elsewhere])
+        raise ConfigError(f"Jobs of this sweep are still queued or running. Keep its launcher, or first: {command}")
+    return tickets
+
+
+class SlurmLauncher:
+    """The `Launcher` for `hydra/launcher=slurm`, `submitit_slurm` and `submitit_local`.
+
+    Args:
+        master: The command's config, whose `hydra.launcher` has submitit's settings.
+        sweep: The sweep's directory.
+        cluster: `slurm` or `local`.
+        at_once: The most jobs that may run at once, or None for no limit.
+    """
+
+    def __init__(self, master: DictConfig, sweep: SweepDir, cluster: str, at_once: int | None):
+        self._master = master
+        self._sweep = sweep
+        self._cluster_name = cluster
+        self._cluster = CLUSTERS[cluster]
+        self._at_once = at_once
+        self._tickets = read_tickets(sweep, cluster)  # These include jobs that an earlier command submitted.
+        self._running: dict[str, Job] = {}
+        self._stopping: set[str] = set()
+        self._busy_since = 0.0
+        self._next_poll = 0.0
+
+        node: Any = OmegaConf.to_container(master.hydra.launcher, resolve=True)
+        self._settings = {key: value for key, value in node.items() if key != "_target_"}
+        if cluster == "slurm" and at_once:  # Slurm then keeps to the limit by itself, also when this command is gone.
+            self._settings["array_parallelism"] = at_once
+
+    @property
+    def ranks(self) -> int | None:
+        """The number of ranks of every job, if the cluster starts them as tasks. Otherwise a job starts its own."""
+        tasks = self._settings["nodes"] * self._settings["tasks_per_node"]
+        return tasks if tasks > 1 else None
+
+    def check(self, jobs: Sequence[Job]) -> None:
+        """Refuse settings of the launcher that cannot work, and jobs that contradict them or their own tickets."""
+        self._cluster.check_settings(self._settings)
+        tasks = self._settings["tasks_per_node"]
+        for job in jobs:
+            ranks = job.settings["ranks"]
+            require(
+                not self.ranks or ranks in (1, tasks),
+                f"ranks={ranks}, but each task is a rank, and hydra.launcher.tasks_per_node is {tasks}.",
+            )
+            if ticket := self._tickets.get(job.directory.name):
+                require(
+                    ticket.settings == _digest(job),
+                    f"{job.directory.name} is still queued or running with its earlier settings. "
+                    f"Wait for it, or first: {self._cluster.cancel_command([ticket.id])}",
+                )
+
+    def start(self, waiting: Iterable[Job]) -> list[Job]:
+        """Submit jobs as arrays. A job that an earlier command left in the queue is followed, and not submitted."""
+        if not self._running:
+            self._busy_since = time.monotonic()
+        jobs = list(waiting)
+        started = [job for job in jobs if job.directory.name in self._tickets]
+        new = [job for job in jobs if job.directory.name not in self._tickets]
+        if started:
+            console.print(f"Still queued or running, so not submitted again: {len(started)}")
+        size = self._at_once if self._at_once and self._cluster_name == "local" else _LARGEST_ARRAY
+        # A limit holds within one array, so with a limit the next array waits until the last has ended.
+        while new and not interruption.reason and not (self._at_once and (started or self._running)):
+            self._submit(new[:size])
+            started += new[:size]
+            new = new[size:]
+        self._running |= {job.directory.name: job for job in started}
+        return started
+
+    def poll(self) -> list[Result]:
+        while time.monotonic() < self._next_poll:
+            if interruption.reason and self._cluster_name == "slurm":  # Ctrl-C must not wait out the long interval.
+                return []
+            time.sleep(_SLEEP_SECONDS)
+        folders = {self._tickets[folder].id: folder for folder in self._running}
+        try:
+            if self._stopping:  # The request is repeated, because a job that is still starting may miss it.
+                self._cluster.stop([self._tickets[folder].id for folder in self._stopping])
+            ended = self._cluster.ended(folders)
+        except RunError as error:  # The jobs run on while Slurm's controller restarts.
+            console.print(f"{error} Trying again.")
+            ended = {}
+        results = [self._record_end(folders[job_id], state) for job_id, state in ended.items()]
+        if results:
+            self._write_tickets()
+        # Short jobs are noticed soon, and long ones do not burden Slurm.
+        now = time.monotonic()
+        self._next_poll = now + min(self._cluster.longest_wait, 1 + (now - self._busy_since) / 20)
+        return results
+
+    def stop(self, jobs: Collection[Job]) -> None:
+        self._stopping.update(job.directory.name for job in jobs)
+        self._next_poll = 0.0
+
+    def detach(self) -> bool:
+        if self._cluster_name != "slurm":
+            return False
+        if ids := [self._tickets[folder].id for folder in self._running]:
+            console.print(f"The jobs stay with Slurm. To stop them: {self._cluster.cancel_command(ids)}")
+        return True
+
+    def _submit(self, jobs: Sequence[Job]) -> None:
+        """Submit one array. Hydra's own submitit launcher is not used for that, because it hides the jobs' ids."""
+        import submitit
+
+        from framework.launch.slurm_task import SlurmTask
+
+        master = OmegaConf.masked_copy(self._master, ["hydra"])
+        tasks = []
+        for job in map(copy.copy, jobs):
+            job.directory = job.directory.absolute()
+            run = RunDir(job.directory)
+            if (earlier := run.read_result()) and not earlier.finished:
+                run.result.unlink()  # It would pass for the result of this attempt.
+            tasks.append(SlurmTask(job, master, frozen_code.in_use()))
+        executor = self._make_executor()
+        # Ctrl-C must not end sbatch before it has named the job, nor a local job before it has saved.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            sent = executor.submit_array(tasks)
+        except submitit.core.utils.FailedJobError as error:
+            raise RunError(f"The jobs were not accepted: {error}") from error
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+        for job, submitted in zip(jobs, sent):
+            ticket = Ticket(self._cluster_name, submitted.job_id, _digest(job), str(submitted.paths.folder))
+            self._tickets[job.directory.name] = ticket
+        self._write_tickets()
+        self._next_poll = 0.0
+        ids = f"{sent[0].job_id} to {sent[-1].job_id}" if len(sent) > 1 else sent[0].job_id
+        console.print(f"Submitted as {ids}")
+
+    def _make_executor(self) -> "submitit.AutoExecutor":
+        import submitit
+        from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
+
+        # submitit wants the cluster's name in front of each setting that not all clusters have.
+        common = {field.name for field in dataclasses.fields(BaseQueueConf)}
+        parameters = {
+            key if key in common else f"{self._cluster_name}_{key}": value for key, value in self._settings.items()
+        }
+        for_constructor = {key: parameters.pop(key) for key in ["slurm_max_num_timeout"] if key in parameters}
+        executor = submitit.AutoExecutor(parameters.pop("submitit_folder"), self._cluster_name, **for_constructor)
+        # Ranks on GPUs do not notice that one of them is gone, so srun must end them.
+        executor.update_parameters(**parameters, slurm_srun_args=["--wait=60"])
+        return executor
+
+    def _record_end(self, folder: str, state: str) -> Result:
+        job = self._running.pop(folder)
+        ticket = self._tickets.pop(folder)
+        status = "interrupted" if folder in self._stopping or state in CUT_SHORT else "failed"
+        self._stopping.discard(folder)
+        # If the job crashed, a result that says `interrupted` dates from before it was requeued.
+        fitting = ["failed", "interrupted"] if state in CLEAN_ENDS + CUT_SHORT else ["failed"]
+        reason = f"Job {ticket.id} left no result ({state}). Its output is in {ticket.log}"
+        return RunDir(job.directory).record_ending(status, reason, unless=fitting)
+
+    def _write_tickets(self) -> None:
+        self._sweep.tickets.parent.mkdir(exist_ok=True)
+        write_json(self._sweep.tickets, {folder: asdict(ticket) for folder, ticket in self._tickets.items()})
+
+
+def _digest(job: Job) -> str:
+    return fingerprint(job.settings)[:16]

@@ -1,15 +1,19 @@
-"""A run's directory: every path in it, its lock, and its result."""
+"""The directory of a run or a sweep: every path in it, its lock, and how the run ended."""
 
 import itertools
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from framework.core.errors import ConfigError, RunError, require
+from framework.core.errors import ConfigError, DamagedFileError, RunError, require
 from framework.core.files import writing
+from framework.core.schema import is_number
 from framework.rundir.metrics_file import MetricsFile
 from framework.rundir.result import Result, read_result, write_result
 
@@ -52,6 +56,12 @@ class _Directory:
         except OSError:  # The directory can only be read.
             return False
 
+    def remove_if_unused(self) -> None:
+        """Remove the directory if it holds nothing but the lock file."""
+        if self.path.is_dir() and all(path == self.lock_file for path in self.path.iterdir()):
+            self.lock_file.unlink(missing_ok=True)
+            self.path.rmdir()
+
 
 class SweepDir(_Directory):
     """The paths in a sweep's directory. Each job has a `RunDir` beside them."""
@@ -60,11 +70,20 @@ class SweepDir(_Directory):
         super().__init__(path)
         self.sweep_file = path / "sweep.json"
         self.summary = path / "summary.csv"
-        self.code = path / ".code"
+        self.code = path / ".code"  # the project's Python files as they were submitted
+        self.tickets = path / ".submitit" / "tickets.json"  # the jobs that are in a cluster's queue
 
     def exists(self) -> bool:
         """Whether a sweep has been submitted here."""
         return self.sweep_file.exists()
+
+    def report_is_stale(self) -> bool:
+        """Whether the summary or the report is missing, or older than a job's result, as after a kill."""
+        if not (self.summary.exists() and self.report.exists()):
+            return True
+        written = min(self.summary.stat().st_mtime_ns, self.report.stat().st_mtime_ns)
+        results = (RunDir(folder).result for folder in self.path.glob("*/"))
+        return any(result.exists() and result.stat().st_mtime_ns > written for result in results)
 
 
 class RunDir(_Directory):
@@ -102,19 +121,67 @@ class RunDir(_Directory):
             require(not path.exists(), f"{self.path} is not a run's, and already has a {path.name}.")
 
     def read_result(self) -> Result | None:
-        """How the latest start ended. There is no result while the run is live, or after it was killed."""
+        """Read result.json. There is none while the run is live, or after it was killed; see also `outcome`."""
         return read_result(self.result) if self.result.exists() else None
 
     def write_result(self, result: Result) -> None:
         """Record how this start ended."""
         write_result(self.result, result)
 
-    def result_of_job(self) -> Result | None:
-        """Like `read_result`, but a damaged file fails only its own job."""
+    def was_started(self) -> bool:
+        """Whether a run has written anything here."""
+        return any(path.is_file() for path in (self.environment, self.metrics.path, self.result, self.log))
+
+    def outcome(self) -> Result:
+        """Say how the run ended, or how far it has come, whatever state its directory is in.
+
+        This is the stored result, if there is one that can be read. Otherwise the status is `pending` (it never
+        started), `running`, `killed` (it ended without a result) or `damaged` (the result cannot be read). A run
+        that is running or was killed has the step and metrics that it last logged.
+        """
+        if not self.was_started():
+            return Result(self.path, "pending")
         try:
-            return self.read_result()
+            stored = self.read_result()
         except RunError as error:
-            return Result(self.path, "failed", reason=str(error))
+            return Result(self.path, "damaged", reason=str(error))
+        if stored:
+            return stored
+        latest: dict[str, Any] = {"step": 0}
+        with suppress(DamagedFileError, OSError):  # The rows before the damage still count.
+            for row in self.metrics.rows():
+                latest.update({name: value if is_number(value) else None for name, value in row.items()})
+        step = latest.pop("step")
+        if self.is_live():
+            return Result(self.path, "running", step, latest)
+        return Result(self.path, "killed", step, latest, reason="it ended without writing a result")
+
+    def record_ending(self, status: str, reason: str, trace: str = "", unless: Collection[str] = ()) -> Result:
+        """Store how a run ended whose processes are gone, as seen by whoever started them, and return its result.
+
+        A finished result and a damaged file are never replaced. If nothing can be stored, because the disk is full
+        or another start holds the lock, the returned result still has this status and reason.
+
+        Args:
+            status: `failed` or `interrupted`.
+            reason: Why the run ended.
+            trace: A traceback for run.log.
+            unless: The statuses that fit what was seen. The run's own result stands if it has one of them.
+        """
+        found = self.outcome()
+        if found.finished or found.status in unless or (found.status, found.reason) == (status, reason):
+            return found
+        if found.status == "damaged":
+            return replace(found, status="failed")
+        with suppress(RunError, OSError), self.locked():
+            result = self.read_result() or Result(self.path, status, found.step)
+            if not result.finished:  # Another start may have finished the run while this waited for the lock.
+                result = replace(result, status=status, reason=reason)
+                with self.log.open("a", encoding="utf-8") as log:
+                    log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} ERROR {reason}\n{trace}")
+                self.write_result(result)
+            return result
+        return Result(self.path, status, found.step, reason=reason)
 
 
 def checkpoint_step(path: Path) -> int | None:

@@ -1,7 +1,10 @@
 """Reading and writing metrics.jsonl, which has one JSON object a line, each with its `step`."""
 
 import itertools
+import json
+import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,8 @@ from typing import Any
 from framework.core.errors import DamagedFileError
 from framework.core.files import read_lines, to_json, writing
 from framework.core.schema import COUNT
+
+_TAIL_BYTES = 2**14
 
 
 class MetricsFile:
@@ -24,6 +29,17 @@ class MetricsFile:
             if type(row.get("step")) is not int or row["step"] not in COUNT:
                 raise DamagedFileError(f"{self.path}, line {number}, has no step.")
             yield row
+
+    def recent_values(self) -> dict[str, Any]:
+        """The latest value of each name in the last rows. Only the end of the file is read, however long it is."""
+        values: dict[str, Any] = {}
+        with suppress(OSError, ValueError), self.path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - _TAIL_BYTES))
+            for line in file:
+                if line.startswith(b'{"step"') and line.endswith(b"\n"):  # The first and last may be partial.
+                    values.update(json.loads(line))
+        return values
 
     def open(self, keep: int) -> int:
         """Cut the file back to its first `keep` rows, to append to it. Returns how many rows it then has."""

@@ -56,6 +56,11 @@ class Result:
         return self.status in ("completed", "stopped")
 
     @property
+    def paused(self) -> bool:
+        """Whether the run saved and ended because it had reached the step that it was asked to pause at."""
+        return self.status == "interrupted" and self.reason == "paused"
+
+    @property
     def exit_status(self) -> int:
         """The status with which the command line exits."""
         return EXIT_STATUS[self.status]

@@ -1,7 +1,7 @@
-"""Hydra takes a launcher only from this namespace."""
+"""Hydra takes a launcher only from the `hydra_plugins` namespace."""
 
-from framework.launch.plugins import SweepLauncher
+from framework.sweep.search import SearchLauncher
 
 
-class ForkLauncher(SweepLauncher):
-    pass
+class ForkLauncher(SearchLauncher):
+    """The `_target_` of `hydra/launcher=fork`, the default launcher."""

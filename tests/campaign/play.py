@@ -23,11 +23,11 @@ from tests.toy import write_toy
 _HANG = 90  # seconds; far below parallel.timeout, which must not be what ends a run
 _STRAIGHT, _DISTURBED = faults.DISK / "straight", faults.DISK / "disturbed"
 _WARM = """
-    framework.run framework.cli.command framework.cli.single framework.cli.multirun framework.launch.plugins
-    framework.launch.pool framework.launch.ranks framework.callbacks framework.parallel.pipeline framework.report
+    framework.run framework.cli.command framework.cli.single framework.cli.multirun framework.launch.local
+    framework.callbacks framework.parallel.pipeline framework.report
     framework.parallel.sharded framework.parallel.tensor tests.campaign.parts plotly.offline antlr4.LL1Analyzer
     tensorboard.plugins.hparams.plugin_data_pb2 tensorboard.summary.writer.record_writer torch.distributed.checkpoint
-    torch.distributed.elastic.rendezvous.c10d_rendezvous_backend torch.profiler._cupti_monitor
+    torch.profiler._cupti_monitor
 """
 _OF_THE_DISK = {"full disk": "No space left", "size limit": "File too large"}
 

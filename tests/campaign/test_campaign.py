@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from framework.engine import state
-from framework.launch.failures import Failure
+from framework.launch.failure import Failure
 from tests.campaign.__main__ import reports
 from tests.campaign.cases import Fault, draw_case
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from framework.launch.slurm import join_tasks
+from framework.launch.clusters import join_tasks
 from tests.clusters.orders import PROBE, order, starts
 from tests.jobs import assert_weights, result
 from tests.processes import Command, cli

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from framework.launch.slots import Slots
+from framework.launch.local import Slots
 from tests.jobs import assert_weights, result
 from tests.processes import Command, cli
 from tests.toy import CONFIG, files, heal, logged_step, waiting, write_toy

@@ -1,0 +1,134 @@
+"""The default launcher, which runs a sweep's jobs side by side on this machine, each in a fresh process."""
+
+import os
+import signal
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+
+import torch
+from omegaconf import DictConfig
+
+from framework.config.job import Job
+from framework.core.errors import EXIT_STATUS, require
+from framework.distributed.signals import ending, interruption
+from framework.launch.execute import execute
+from framework.launch.failure import Failure
+from framework.launch.processes import Child, wait_for_any
+from framework.rundir.directory import RunDir
+from framework.rundir.environment import usable_cores
+from framework.rundir.result import Result
+from framework.terminal.console import console, errors
+
+_POLL_SECONDS = 0.25  # the longest wait; a job's end cuts it short
+
+
+class Slots:
+    """Shares this machine's cores and GPUs among jobs.
+
+    Args:
+        jobs: All the jobs that are to run.
+        wanted: How many run at once. By default, as many as give each rank a GPU, or without GPUs a core.
+    """
+
+    def __init__(self, jobs: Sequence[Job], wanted: int | None):
+        gpu_count = torch.cuda.device_count() if any(job.settings["device"] != "cpu" for job in jobs) else 0
+        most_ranks = max(job.settings["ranks"] for job in jobs)
+        require(
+            not gpu_count or most_ranks <= gpu_count,
+            f"A job has {most_ranks} ranks, but only {gpu_count} GPUs are visible.",
+        )
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",")[:gpu_count] if visible else map(str, range(gpu_count))
+        self._jobs_on_gpu = dict.fromkeys(gpus, 0)
+        self.cores = usable_cores()
+        self.at_once = min(len(jobs), wanted or max(1, (gpu_count or self.cores) // most_ranks))
+
+    def threads(self, job: Job) -> int:
+        """The number of threads for each rank of the job."""
+        return max(1, self.cores // (self.at_once * job.settings["ranks"]))
+
+    def take(self, job: Job) -> list[str]:
+        """Reserve the least busy GPUs, one for each rank of the job. Without GPUs, the list is empty."""
+        gpus = sorted(self._jobs_on_gpu, key=lambda gpu: self._jobs_on_gpu[gpu])[: job.settings["ranks"]]
+        for gpu in gpus:
+            self._jobs_on_gpu[gpu] += 1
+        return gpus
+
+    def release(self, gpus: Sequence[str]) -> None:
+        """Give back what `take` reserved."""
+        for gpu in gpus:
+            self._jobs_on_gpu[gpu] -= 1
+
+
+@dataclass
+class _RunningJob:
+    directory: RunDir
+    gpus: list[str]
+    child: Child
+
+
+class LocalLauncher:
+    """The `Launcher` for `hydra/launcher=fork`. `master` is the command's config, with its `hydra` node."""
+
+    def __init__(self, master: DictConfig, slots: Slots):
+        self._master = master
+        self._slots = slots
+        self._running: dict[str, _RunningJob] = {}
+
+    def start(self, waiting: Iterable[Job]) -> list[Job]:
+        started = []
+        for job in waiting:
+            if len(self._running) >= self._slots.at_once or interruption.reason:
+                break
+            gpus = self._slots.take(job)
+            child = Child(partial(_run_job, job, self._master, gpus))
+            self._running[job.directory.name] = _RunningJob(RunDir(job.directory), gpus, child)
+            started.append(job)
+        return started
+
+    def poll(self) -> list[Result]:
+        wait_for_any((job.child for job in self._running.values()), _POLL_SECONDS)
+        results = []
+        for name, job in list(self._running.items()):
+            if job.child.exit_code is not None:
+                del self._running[name]
+                self._slots.release(job.gpus)
+                results.append(_record_exit(job.directory, job.child.exit_code, job.child.message))
+        return results
+
+    def stop(self, jobs: Collection[Job]) -> None:
+        for job in jobs:
+            self._running[job.directory.name].child.send_signal(signal.SIGUSR1)
+
+    def detach(self) -> bool:
+        return False
+
+
+def _run_job(job: Job, master: DictConfig, gpus: list[str], parent: Connection) -> int:
+    """Run a job in its own process, with its output in its directory."""
+    if gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    with suppress(OSError):  # The run cannot write there either, and says so.
+        job.directory.mkdir(exist_ok=True)
+        with RunDir(job.directory).output.open("ab") as output:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
+    console.no_color = True
+    errors.no_color = True
+    outcome = execute(job, master)
+    if isinstance(outcome, int):
+        return outcome
+    parent.send(outcome)  # This arrives even if the disk is too full for a result.
+    outcome.show()
+    return outcome.exit_status
+
+
+def _record_exit(run: RunDir, exit_code: int, failure: Failure | None) -> Result:
+    if failure:
+        return failure.record(run.path)
+    status = "interrupted" if exit_code == EXIT_STATUS["interrupted"] else "failed"
+    fitting = [each for each, code in EXIT_STATUS.items() if code == exit_code]
+    return run.record_ending(status, f"The job {ending(exit_code)}.", unless=fitting)

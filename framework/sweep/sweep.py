@@ -1,0 +1,248 @@
+"""A sweep and its directory: which job belongs in which folder, what is left to run, and how the sweep ended."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from framework.config.job import Job
+from framework.config.stored import reconcile
+from framework.core.errors import EXIT_STATUS, require, require_choice, require_count
+from framework.core.git import git_state
+from framework.distributed.signals import interruption
+from framework.launch import frozen_code
+from framework.launch.launcher import Launcher
+from framework.launch.plugin import PluginLauncher
+from framework.launch.slurm import SlurmLauncher, read_tickets
+from framework.rundir.directory import RunDir, SweepDir
+from framework.rundir.result import Result
+from framework.rundir.sweep import Entry, SweepFile, fingerprint
+from framework.sweep.jobs import SweptJob, folder_name, require_few_enough, validate_all
+from framework.sweep.progress import SweepProgress
+from framework.sweep.scheduler import SweepScheduler
+from framework.terminal.console import console
+
+FORK_LAUNCHER = "hydra_plugins.framework_launcher.ForkLauncher"
+_SUBMITIT_CLUSTERS = {
+    "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher": "slurm",
+    "hydra_plugins.hydra_submitit_launcher.submitit_launcher.LocalLauncher": "local",
+}
+
+
+@dataclass(frozen=True)
+class SweepOptions:
+    """The config's `sweep` node. Its defaults are in conf/config.yaml."""
+
+    jobs: int | None  # how many jobs run at once
+    retries: int  # how often a failed job is continued
+    fail_fast: bool  # whether a failure stops the other jobs
+    paired: list[str]  # swept keys whose values go together
+    seed: int  # decides the draws of a search
+    code: str  # `current` copies the project's code again, and `frozen` keeps the copies
+
+    def __post_init__(self) -> None:
+        if self.jobs is not None:
+            require_count("sweep.jobs", self.jobs)
+        require_count("sweep.retries", self.retries, 0)
+        require_choice("sweep.fail_fast", self.fail_fast, [False, True])
+        require_choice("sweep.code", self.code, ["frozen", "current"])
+        require(isinstance(self.paired, list), "sweep.paired must be a list of keys, such as [optimizer.lr,seed].")
+
+
+class Sweep:
+    """One command's work on a sweep. A grid calls `run` once, and a search once for each batch of trials.
+
+    Args:
+        directory: The sweep's directory, whose lock the caller holds.
+        master: The command's config, with its `hydra` node.
+        options: The config's `sweep` node.
+        search: The command's overrides, if a sweeper chooses the jobs as it goes.
+
+    Attributes:
+        existed: Whether an earlier command has submitted jobs here.
+        jobs: The jobs that this command has asked for, by the names of their folders.
+    """
+
+    def __init__(self, directory: SweepDir, master: DictConfig, options: SweepOptions, search: list[str] | None):
+        self.directory = directory
+        self.master = master
+        self.options = options
+        self.existed = directory.exists()
+        self.jobs: dict[str, Job] = {}
+        self._file = SweepFile.read(directory.path) if self.existed else SweepFile()
+        if search is not None:
+            self._file.search = search
+        self._numbers = {entry.name: number for number, entry in enumerate(self._file.jobs)}
+        self._shown_changes: set[str] = set()
+        self._ran_jobs = False
+        # These may differ from what a job's folder says: it can hold an earlier failure, or a full disk took no result.
+        self._unfinished: dict[str, Result] = {}
+        self._other_launcher = self._choose_other_launcher()
+
+    def _choose_other_launcher(self) -> SlurmLauncher | PluginLauncher | None:
+        """Return None for the default launcher, which depends on the jobs and so is made for each batch."""
+        target = self.master.hydra.launcher["_target_"]
+        settings: Any = OmegaConf.to_container(self.master.hydra.launcher, enum_to_str=True)
+        self._file.launcher = {} if target == FORK_LAUNCHER else settings
+        if cluster := _SUBMITIT_CLUSTERS.get(target):
+            return SlurmLauncher(self.master, self.directory, cluster, self.options.jobs)
+        read_tickets(self.directory, None)  # This refuses to go on while a cluster still has jobs of the sweep.
+        if target == FORK_LAUNCHER:
+            return None
+        require(
+            not self.options.fail_fast, "sweep.fail_fast cannot work with this launcher, which cannot stop its jobs."
+        )
+        require(
+            self.options.jobs is None,
+            "sweep.jobs has no effect on this launcher. Use its own setting, such as hydra.launcher.n_jobs.",
+        )
+        return PluginLauncher(self.master)
+
+    def run(self, proposed: Sequence[SweptJob]) -> list[Job]:
+        """Check all of the jobs, and then run those that are not finished.
+
+        Returns:
+            The job that stands for each one proposed. Proposals with the same config share a job.
+
+        Raises:
+            ConfigError: A job is invalid, and none was started.
+        """
+        names = self._assign_folders(proposed)
+        new = {name: each for name, each in zip(names, proposed) if name not in self.jobs}
+        for name, each in new.items():
+            self._place(each.job, name)
+        to_run = [each for each in new.values() if not each.job.changes.finished]
+        if to_run:
+            self._check(to_run)
+        self.jobs |= {name: each.job for name, each in new.items()}
+        for each in to_run:
+            self._unfinished[each.job.directory.name] = Result(each.job.directory, "interrupted")
+        if to_run and not interruption.reason:
+            for each in new.values():
+                self._update_entry(each)
+            self._schedule([each.job for each in to_run], already_finished=len(new) - len(to_run))
+        return [self.jobs[name] for name in names]
+
+    def add_refused(self, job: Job) -> None:
+        """Keep a job that `run` refused in the sweep, so that the failure stored in its folder counts."""
+        self.jobs[job.directory.name] = job
+        self._file.write(self.directory.path)
+
+    def _assign_folders(self, proposed: Sequence[SweptJob]) -> list[str]:
+        """Name each job's folder. A stored job is known by its config, or if that has changed by its swept values."""
+        fingerprints = [fingerprint(each.job.settings) for each in proposed]
+        by_config = {fingerprint(entry.settings): entry.name for entry in self._file.jobs}
+        claimed = {by_config[each] for each in fingerprints if each in by_config} | set(self.jobs)
+        by_values = {fingerprint(entry.swept): entry.name for entry in self._file.jobs if entry.name not in claimed}
+        taken = {name.lower() for name in self._numbers}
+        names = []
+        for each, config in zip(proposed, fingerprints):
+            name = by_config.get(config) or by_values.pop(fingerprint(each.swept), None)
+            if name is None:
+                name = folder_name(each.swept, taken, config)
+                taken.add(name.lower())
+                self._numbers[name] = len(self._file.jobs)
+                self._file.jobs.append(Entry(name, each.swept, each.job.config, each.job.settings))
+            by_config[config] = name
+            names.append(name)
+        require_few_enough(len(self._file.jobs))
+        return names
+
+    def _place(self, job: Job, name: str) -> None:
+        """Give a job its folder, and show how it differs from the run that is there."""
+        job.directory = self.directory.path / name
+        job.group = self.directory.path.resolve().name
+        job.number = self._numbers[name]
+        job.changes = reconcile(job.directory, job.settings)
+        for line in job.changes.lines:
+            if line not in self._shown_changes:
+                self._shown_changes.add(line)
+                console.print(line)
+
+    def _check(self, jobs: Sequence[SweptJob]) -> None:
+        ranks = None
+        if isinstance(self._other_launcher, SlurmLauncher):
+            self._other_launcher.check([each.job for each in jobs])
+            ranks = self._other_launcher.ranks
+        if not frozen_code.in_use():  # Validation imports the user's code, so it must be frozen by then.
+            self._freeze_code()
+        validate_all(jobs, ranks)
+
+    def _freeze_code(self) -> None:
+        root = Path.cwd()
+        copies = self.directory.code.absolute()
+        if not self.existed or self.options.code == "current" or not copies.exists():
+            frozen_code.copy_code(root, copies)
+            self._file.git = git_state(root)
+        elif edited := frozen_code.edited_files(root, copies):
+            console.print(
+                f"The jobs run the code as it was submitted, though {', '.join(edited[:3])} changed since. "
+                "To use the code as it is now, add sweep.code=current."
+            )
+        frozen_code.use(frozen_code.FrozenCode(root, copies, self._file.git))
+
+    def _entry(self, job: Job) -> Entry:
+        return self._file.jobs[self._numbers[job.directory.name]]
+
+    def _update_entry(self, proposed: SweptJob) -> None:
+        entry = self._entry(proposed.job)
+        entry.swept = entry.swept | proposed.swept
+        if not proposed.job.changes.finished:
+            entry.config = proposed.job.config
+            entry.settings = proposed.job.settings
+
+    def _schedule(self, jobs: list[Job], already_finished: int) -> None:
+        """Write sweep.json, and take the jobs to their ends."""
+        from framework.launch.local import LocalLauncher, Slots  # This loads torch, which a finished sweep never needs.
+
+        plan = f"{len(jobs)} jobs to run" if len(jobs) > 1 else "1 job to run"
+        launcher: Launcher | None = self._other_launcher
+        if launcher is None:
+            slots = Slots(jobs, self.options.jobs)
+            launcher = LocalLauncher(self.master, slots)
+            plan += f", {slots.at_once} at a time"
+            for job in jobs:  # Threads change rounding, so a job keeps the number that it was first given.
+                self._entry(job).threads = self._entry(job).threads or slots.threads(job)
+        if already_finished:
+            plan += f"; {already_finished} already finished"
+        self._file.options = asdict(self.options) | {"code": "frozen"}
+        self._file.write(self.directory.path)
+        self._ran_jobs = True
+        console.print(f"Sweep in {self.directory.path}: {plan}")
+
+        with closing(SweepProgress(table=isinstance(launcher, LocalLauncher))) as progress:
+            scheduler = SweepScheduler(launcher, progress, self.options.retries, self.options.fail_fast)
+            for job in jobs:
+                job.threads = self._entry(job).threads
+                scheduler.submit(job)
+            scheduler.run()
+        for name in [*scheduler.running, *scheduler.results]:
+            self._unfinished.pop(name, None)
+        self._unfinished |= {name: result for name, result in scheduler.results.items() if not result.finished}
+
+    def outcome(self, job: Job) -> Result:
+        """Say how a job has ended, as `RunDir.outcome` does. One that this command never got to is `interrupted`."""
+        return self._unfinished.get(job.directory.name) or RunDir(job.directory).outcome()
+
+    def conclude(self) -> int:
+        """Print the ranking, bring the summary and the report up to date, and return the exit status."""
+        from framework.report import conclude
+
+        if self.directory.exists():
+            conclude(self.directory.path, write=self._ran_jobs or self.directory.report_is_stale())
+        unfinished = {result.status for result in map(self.outcome, self.jobs.values()) if not result.finished}
+        if unfinished & {"failed", "damaged"}:
+            return EXIT_STATUS["failed"]
+        if unfinished or (interruption.reason and self._file.search):
+            console.print(f"Interrupted. To continue: python -m framework.run resume={self.directory.path}")
+            return EXIT_STATUS["interrupted"]
+        return 0
+
+    def close(self) -> None:
+        """Delete the copied code if no job was ever submitted."""
+        if not self.directory.exists():
+            shutil.rmtree(self.directory.code, ignore_errors=True)
