@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 from torch.optim.lr_scheduler import LRScheduler
 
+from framework.compat.omegaconf import dump_yaml
 from framework.config import schema
 from framework.config.job import Job
 from framework.config.stored import digest
@@ -99,7 +99,7 @@ class _RunnerBuilder:
         job = self.job
         return Invocation(
             name=str(self.config.get("experiment")),
-            config=None if self.validating else OmegaConf.to_yaml(job.config),
+            config=None if self.validating else dump_yaml(job.config),
             hyperparameters=job.settings,
             digest=digest(job.settings),
             differences=job.changes.lines,

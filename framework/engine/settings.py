@@ -79,14 +79,14 @@ def _adamw() -> "Factory":
 
 
 def _an_object(example: str) -> Check:
-    """A check for a setting that takes an option's name on the command line, so that people try one in Python."""
+    """A check that refuses `precision="bf16"` and the like, which people try because the command line takes it."""
 
     def check(key: str, value: object) -> None:
         from torch import dtype
 
         items = value if type(value) is list else [value]
         plain = any(isinstance(item, str | float | int | dtype) for item in items)
-        argument = "trackers" if key == "tracker" else key
+        argument = "trackers" if key == "tracker" else key  # The message is for Python, so it uses that name.
         require(not plain, f"{argument} takes an object, such as {example}, not {value!r}.")
 
     return check
@@ -214,7 +214,7 @@ class Settings:
         precision: `FP32()`, `FP64()`, `BF16()` or `FP16()` from `framework.optim`. The default, `AutoPrecision()`,
             is mixed precision on a GPU and fp32 on a CPU.
         accumulation: How each rank divides its share of the batch into microbatches: `FixedAccumulation(steps)`,
-            `MicroBatchAccumulation(size)` or `AutoAccumulation()` from `framework.data`. By default it does not.
+            `MicroBatchAccumulation(size)` or `AutoAccumulation()` from `framework.data`. By default there is one.
         clipping: `ClipNorm()`, `ClipPerGroup()` or `ClipValue()` from `framework.optim`, or None. By default the
             norm of all gradients together is limited to 1.
         gc: When garbage is collected: at the same steps on all ranks with `framework.ManualGC()`, the default, or

@@ -4,7 +4,7 @@ import pytest
 import yaml
 from omegaconf import OmegaConf
 
-from framework.compat.omegaconf import full_key, load_yaml, temporary_resolvers
+from framework.compat.omegaconf import dump_yaml, full_key, load_yaml, temporary_resolvers
 
 
 def test_yaml_is_read_as_omegaconf_reads_it_but_is_not_made_a_mapping():
@@ -12,6 +12,12 @@ def test_yaml_is_read_as_omegaconf_reads_it_but_is_not_made_a_mapping():
     assert [load_yaml(""), load_yaml("word")] == [None, "word"]
     with pytest.raises(yaml.YAMLError, match="duplicate key"):
         load_yaml("a: 1\na: 2")
+
+
+def test_yaml_is_written_as_omegaconf_writes_it():
+    config = {"z": "1e3", "a": ["yes", 1e-3, None], "note": "café"}
+    assert dump_yaml(config) == OmegaConf.to_yaml(config)
+    assert load_yaml(dump_yaml(config)) == config
 
 
 def test_a_resolver_learns_its_nodes_key():
