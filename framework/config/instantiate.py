@@ -82,6 +82,7 @@ class _RunnerBuilder:
         self.nodes = Instantiator(job, validating=validating)
 
     def build_runner(self) -> Runner:
+        """Check the keys, read the plain values, and then make the objects under the run's seed."""
         self._check_section(self.config | self.job.command, ())
         schema.check_command_settings(self.config)
         arguments = self._build_all([each for each in _SETTINGS.values() if each.build is Build.VALUE])
@@ -129,6 +130,7 @@ class _RunnerBuilder:
         return {name: value for name, value in built.items() if value is not _UNSET}
 
     def _build(self, declared: Declaration) -> Any:
+        """The value of one setting, or `_UNSET`."""
         key = declared.path
         node = get(self.config, key)
         match declared.build:

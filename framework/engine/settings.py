@@ -57,7 +57,7 @@ class Predict(Protocol):
 
     # Both arguments are `Any`, so that a function may declare its own classes of model and batch.
     def __call__(self, model: Any, batch: Any, /) -> object:
-        """Return a tensor, or a tuple or mapping of them, with a row for each example."""
+        """Return a tensor, array or list, or a tuple or mapping of those, with a row for each example."""
 
 
 class ExportHook(Protocol):
