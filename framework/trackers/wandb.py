@@ -88,16 +88,15 @@ class Wandb(Tracker):
 
     def close(self, status: str) -> None:
         with self._cleanup:
-            if self._wandb_run is None:
-                return
             try:
-                self._finish(status)
+                if self._wandb_run is not None:
+                    self._finish(status)
             except Exception as error:
-                # The service is left running, because stopping it would wait for the server once more.
                 logs = self._folder / "latest-run"
                 log.warning("wandb did not finish (%s). Upload the rest with: wandb sync %s", error, logs)
-            else:
-                self._service.stop_unless_shared()
+                if isinstance(error, TimeoutError):
+                    return  # Stopping the service would wait for the server once more, so it is left running.
+            self._service.stop_unless_shared()
 
     def _connect(self, run: Tracking) -> Any:
         """Return a started wandb run, which is offline if it cannot be online."""
@@ -178,7 +177,7 @@ class _Service:
 
         if self._was_running or wandb.run is not None:
             return
-        with suppress(Exception, SystemExit):  # wandb exits if its process failed, but the run is already logged.
+        with suppress(Exception, SystemExit):  # wandb raises or exits if its process has died.
             wandb.teardown()
         sys.exit = self._exit
         sys.excepthook = self._excepthook

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import sys
 import threading
@@ -86,8 +87,9 @@ def test_an_outage_in_the_middle_does_not_hold_up_the_run(toy, tmp_path):
     assert result()["step"] == 20
 
 
-def track(directory, **settings):
-    classifying(directory, duration=2, trackers=[Wandb(settings={"x_disable_stats": True, **settings})]).run()
+def track(directory, callbacks=(), **settings):
+    tracker = Wandb(timeout=5, settings={"x_disable_stats": True, **settings})
+    return classifying(directory, duration=2, trackers=[tracker], callbacks=callbacks).run()
 
 
 def test_a_run_leaves_no_variable_thread_or_exit_hook_of_wandb_behind():
@@ -120,3 +122,15 @@ def test_a_wandb_run_of_the_users_own_goes_on():
     Path("own").mkdir()
     on_ranks(1, host)
     assert wandb_history("own")[-1]["after"] == 1
+
+
+def test_a_service_that_died_fails_neither_its_run_nor_the_next():
+    class KillService:
+        def on_step_done(self, event):
+            if event.step == 1:
+                (service,) = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+                os.kill(int(service), signal.SIGKILL)
+
+    assert on_ranks(1, lambda: [track("first", [KillService()]).status, track("second").status]) == [["completed"] * 2]
+    assert "wandb" in Path("first/run.log").read_text()
+    assert wandb_history("second")[-1]["step"] == 2
