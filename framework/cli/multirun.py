@@ -13,12 +13,13 @@ from framework.cli.directories import choose_directory, create_directory
 from framework.compat.hydra_launch import BASIC_SWEEPER, HydraCallbacks
 from framework.config.loader import ConfigLoader
 from framework.config.overrides import parse, value_of
+from framework.config.schema import SweepOptions
 from framework.core.errors import ConfigError, require
 from framework.rundir.directory import RunDir, SweepDir
 from framework.rundir.sweep import SweepFile
 from framework.sweep.jobs import Composer, SweptJob, label, validate_all
 from framework.sweep.search import search
-from framework.sweep.sweep import Sweep, SweepOptions
+from framework.sweep.sweep import Sweep
 
 
 def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) -> int:

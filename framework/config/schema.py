@@ -4,20 +4,52 @@ A key is declared as a field of `Settings` if `Runner` takes it, and as a field 
 command line does. This module loads neither torch nor Hydra.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from typing import Any
 
 from framework.config.tree import MISSING, Key, get
 from framework.core.errors import require, require_choice, require_count
-from framework.engine.declarations import Build, Declaration, OnResume, declarations, optional, setting, settings_class
+from framework.engine.declarations import (
+    Build,
+    Declaration,
+    OnResume,
+    check_fields,
+    declarations,
+    optional,
+    setting,
+    settings_class,
+)
 from framework.engine.settings import Settings
 
 
 def _check_paired(key: str, value: object) -> None:
     require(isinstance(value, list), f"{key} must be a list of keys, such as [optimizer.lr,seed].")
+
+
+@settings_class
+class SweepOptions:
+    """The config's `sweep` node.
+
+    Args:
+        jobs: How many jobs run at once; by default as many as the GPUs or cores allow.
+        retries: How often a failed job is continued again.
+        fail_fast: After a failure, start no more jobs, and have the running ones save and stop.
+        paired: Swept keys whose values go together, and not in every combination.
+        seed: Decides the draws of a search, together with `trial`.
+        code: With `frozen`, jobs run the project's code as it was submitted. `current` copies it again.
+    """
+
+    jobs: int | None = setting(default=None, check=optional(require_count))
+    retries: int = setting(default=0, check=partial(require_count, least=0))
+    fail_fast: bool = setting(default=False, check=partial(require_choice, choices=(False, True)))
+    paired: list[str] = setting(default_factory=list, check=_check_paired)
+    seed: int = 0
+    code: str = setting(default="frozen", check=partial(require_choice, choices=("frozen", "current")))
+
+    def __post_init__(self) -> None:
+        check_fields(self, prefix="sweep.")
 
 
 @settings_class
@@ -31,12 +63,7 @@ class CommandSettings:
         dry_run: Check the config and show the plan, without training.
         trial: Which draw the samplers of a random search make.
         ranks: The number of processes to start on this machine.
-        sweep_jobs: How many jobs run at once; by default as many as the GPUs or cores allow.
-        sweep_retries: How often a failed job is continued again.
-        sweep_fail_fast: After a failure, start no more jobs, and have the running ones save and stop.
-        sweep_paired: Swept keys whose values go together, and not in every combination.
-        sweep_seed: Decides the samplers' draws, together with `trial`.
-        sweep_code: Whether jobs run the code as it was when the sweep was submitted, or as it is now.
+        sweep: The keys that steer a sweep.
     """
 
     experiment: str = setting(config_group=True, on_resume=OnResume.NEUTRAL)
@@ -49,16 +76,7 @@ class CommandSettings:
     dry_run: bool = setting(default=False, stored=False)
     trial: int = 0
     ranks: int = setting(default=1, check=require_count, on_resume=OnResume.NEUTRAL)
-    sweep_jobs: int | None = setting(default=None, key="sweep.jobs", check=optional(require_count), stored=False)
-    sweep_retries: int = setting(default=0, key="sweep.retries", check=partial(require_count, least=0), stored=False)
-    sweep_fail_fast: bool = setting(
-        default=False, key="sweep.fail_fast", check=partial(require_choice, choices=(False, True)), stored=False
-    )
-    sweep_paired: Sequence[str] = setting(default_factory=list, key="sweep.paired", check=_check_paired, stored=False)
-    sweep_seed: int = setting(default=0, key="sweep.seed", stored=False)
-    sweep_code: str = setting(
-        default="frozen", key="sweep.code", check=partial(require_choice, choices=("frozen", "current")), stored=False
-    )
+    sweep: SweepOptions = setting(default_factory=SweepOptions, build=Build.FIELDS, stored=False)
 
 
 RUN_SETTINGS = declarations(Settings)
@@ -78,7 +96,7 @@ _SHOWN_FIRST = (
 def _defaults(declared: Declaration) -> dict[Key, Any]:
     """The keys of a setting, with the values that the base config gives them."""
     if declared.build is Build.FIELDS:
-        return {(*declared.path, each.name): each.default for each in fields(declared.default())}
+        return {(*declared.path, each.name): each.default() for each in declarations(declared.default())}
     if declared.required:
         return {declared.path: MISSING}
     if declared.build is Build.VALUE:
@@ -111,7 +129,7 @@ def names_in(section: Key) -> list[str]:
 
 
 def check_command_settings(config: Mapping[str, Any]) -> None:
-    """Refuse a bad value of any of the `CommandSettings` that this config, or part of one, holds."""
+    """Refuse a bad value of any of the `CommandSettings` that this config holds."""
     for declared in COMMAND_SETTINGS:
         section = get(config, declared.path[:-1]) or {}
         if declared.check and declared.path[-1] in section:

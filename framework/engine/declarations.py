@@ -136,6 +136,13 @@ def declarations(cls: Any) -> list[Declaration]:
     return found
 
 
+def check_fields(settings: object, prefix: str = "") -> None:
+    """Run the declared checks on an instance of a `settings_class`. `prefix` is put before each key in a message."""
+    for declared in declarations(settings):
+        if declared.check:
+            declared.check(prefix + declared.key, getattr(settings, declared.name))
+
+
 def optional(check: Check) -> Check:
     """The same check for a setting that may also be None."""
     return lambda key, value: value is None or check(key, value)

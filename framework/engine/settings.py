@@ -23,7 +23,7 @@ from framework.engine.declarations import (
     REFUSED,
     Build,
     Check,
-    declarations,
+    check_fields,
     optional,
     setting,
     settings_class,
@@ -375,9 +375,7 @@ class Settings:
     def __post_init__(self) -> None:
         from torch.optim import Optimizer
 
-        for declared in declarations(self):
-            if declared.check:
-                declared.check(declared.key, getattr(self, declared.name))
+        check_fields(self)
         # The run's own task is checked only if some stage uses it.
         for stage in self.full_stages():
             _check_task("task", stage.task)

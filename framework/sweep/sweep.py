@@ -3,15 +3,16 @@
 import shutil
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from framework.config.job import Job
+from framework.config.schema import SweepOptions
 from framework.config.stored import reconcile
-from framework.core.errors import EXIT_STATUS, require, require_choice, require_count
+from framework.core.errors import EXIT_STATUS, require
 from framework.core.git import git_state
 from framework.distributed.signals import interruption
 from framework.launch import frozen_code
@@ -31,26 +32,6 @@ _SUBMITIT_CLUSTERS = {
     "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher": "slurm",
     "hydra_plugins.hydra_submitit_launcher.submitit_launcher.LocalLauncher": "local",
 }
-
-
-@dataclass(frozen=True)
-class SweepOptions:
-    """The config's `sweep` node. Its defaults are in conf/config.yaml."""
-
-    jobs: int | None  # how many jobs run at once
-    retries: int  # how often a failed job is continued
-    fail_fast: bool  # whether a failure stops the other jobs
-    paired: list[str]  # swept keys whose values go together
-    seed: int  # decides the draws of a search
-    code: str  # `current` copies the project's code again, and `frozen` keeps the copies
-
-    def __post_init__(self) -> None:
-        if self.jobs is not None:
-            require_count("sweep.jobs", self.jobs)
-        require_count("sweep.retries", self.retries, 0)
-        require_choice("sweep.fail_fast", self.fail_fast, [False, True])
-        require_choice("sweep.code", self.code, ["frozen", "current"])
-        require(isinstance(self.paired, list), "sweep.paired must be a list of keys, such as [optimizer.lr,seed].")
 
 
 class Sweep:

@@ -14,7 +14,7 @@ import yaml
 
 from framework import Data, Runner, Stage
 from framework.config.instantiate import instantiate
-from framework.config.schema import RUN_SETTINGS, CommandSettings, base_config, on_resume
+from framework.config.schema import RUN_SETTINGS, CommandSettings, SweepOptions, base_config, on_resume
 from framework.config.stored import digest, read_config, settings_of
 from framework.core.paths import CONF, PACKAGE
 from framework.engine.declarations import OnResume
@@ -134,7 +134,7 @@ def test_a_key_has_the_resume_rule_of_the_setting_that_it_lies_in(rule, keys):
     assert {key: on_resume(key) for key in keys.split()} == dict.fromkeys(keys.split(), rule)
 
 
-@pytest.mark.parametrize("cls", [Settings, Stage, CommandSettings])
+@pytest.mark.parametrize("cls", [Settings, Stage, CommandSettings, SweepOptions])
 def test_the_docstring_explains_every_argument(cls):
     section = inspect.getdoc(cls).partition("\nArgs:\n")[2].partition("\n\n")[0]
     assert re.findall(r"^    (\w+): \S", section, re.MULTILINE) == [each.name for each in fields(cls)]
