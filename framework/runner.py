@@ -1,295 +1,538 @@
-"""The order of the loop."""
+"""`Runner`, and the training loop behind it.
 
+To follow a step, read `Loop.train_stage` here, then `engine/train_step.py`, then `parallel/strategy.py`.
+"""
+
+import inspect
 import logging
+import math
+import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
 
 from framework.checkpoint.reader import Checkpoint
-from framework.checkpoint.store import CheckpointStore, newest_intact, open_checkpoint, path_of, recover
-from framework.core.errors import RunError, require
-from framework.core.events import CheckpointSaved, Evaluated, RunEnd, RunStart
-from framework.core.timeline import Interval
+from framework.checkpoint.store import CheckpointStore, newest_intact, open_checkpoint, recover_replaced
+from framework.compat.torch_modules import is_compiled
+from framework.core.directives import Actions
+from framework.core.errors import RunError, require, require_count
+from framework.core.timeline import Intervals, clock_seconds
 from framework.distributed.signals import interruption
-from framework.engine import evaluation
-from framework.engine.build import build, next_stage
-from framework.engine.outside import Outside
-from framework.engine.plan import plan
-from framework.engine.run import Run
-from framework.engine.session import Session, session
-from framework.engine.settings import Settings
-from framework.engine.state import capture, restore_learning
-from framework.engine.steering import Steering
-from framework.engine.update import Update
-from framework.engine.weights import choose, export_weights, load_evaluated
-from framework.rundir.directory import RunDir
+from framework.engine.build import Experiment, build_experiment
+from framework.engine.callback_list import CallbackList
+from framework.engine.checkpoint_parts import CallbackTensors, Identity, ModelPart, OptimizerPart
+from framework.engine.checkpointer import Checkpointer, Parts
+from framework.engine.counters import Counters
+from framework.engine.directives import Directives
+from framework.engine.evaluator import EvalSetup, Evaluator
+from framework.engine.events import CheckpointSaved, Evaluated, MetricsLogged, RunEnd, RunStart
+from framework.engine.hyperparameters import LiveHyperparameters
+from framework.engine.metric_logger import MetricLogger
+from framework.engine.predict import ModelOutputs, datasets_to_predict, write_predictions
+from framework.engine.requests import Requests
+from framework.engine.session import Session, open_session
+from framework.engine.settings import Settings, by_name
+from framework.engine.stages import Stages, split_among
+from framework.engine.train_step import StepOutcome, TrainStep
+from framework.engine.view import Progress, RunView
+from framework.engine.weights import after_roll_back, choose_checkpoint, export_weights, load_scored_weights
 from framework.rundir.result import Result
 from framework.terminal.console import console, summary
+from framework.terminal.plan import describe_plan
 from framework.terminal.progress import ProgressDisplay
 
 log = logging.getLogger(__name__)
 
 
 class Runner(Settings):
-    """`Runner(model, task, Data(train, val), duration="3epochs").run()`. See `Settings` for the rest."""
+    """Trains, evaluates or predicts with ordinary objects. It needs no Hydra, so it suits scripts and notebooks.
 
-    def run(self) -> Result:
-        """Train, or continue what the directory holds. A failure raises."""
-        with session(self) as start:
-            folder, world = start.directory / "checkpoints", start.world
-            world.broadcast_from_rank0(lambda: recover(folder))
-            rewind = self.invocation.rewind
-            saved = newest_intact(folder, world) if rewind is None else open_checkpoint(path_of(folder, rewind), world)
-            earlier = world.broadcast_from_rank0(lambda: RunDir(start.directory).read_result())
-            done = earlier if earlier and earlier.finished and rewind is None else None
-            require(saved or not done, f"{start.directory} is finished, and has no checkpoint to go on from.")
-            run = build(self, world, start.directory, saved)
-            if done and saved and saved.step == done.step and _is_over(run):
-                changed, advice = ", ".join(self.invocation.material), "Raise duration, or use a new directory."
-                require(not changed, f"{start.directory} is finished, so {changed} can have no effect. {advice}")
-                load_evaluated(run, saved)
-                if world.is_rank0:
-                    console.print(f"{start.directory} is already finished, so nothing was trained. {advice}")
-                    console.print(summary(done))
-                return done
-            return Loop(run, start).train()
+    Example:
+        data = Data(train_set, val_set, batch_size=32)
+        result = Runner(model, Supervised(nn.CrossEntropyLoss()), data, duration="3epochs").run()
+    """
+
+    def run(self, pause_at: int | None = None) -> Result:
+        """Train, or continue the run that the directory holds. Afterwards the model has the final weights.
+
+        Args:
+            pause_at: A step after which to save and return, with the status `interrupted`. The schedule keeps its
+                whole length, so a later call ends exactly as a run that never paused.
+
+        Raises:
+            ConfigError: A setting is wrong, and nothing was trained.
+            RunError: The run failed for a cause that the message explains. Your own exceptions pass through.
+        """
+        if pause_at is not None:
+            require_count("pause_at", pause_at)
+        with open_session(self) as session:
+            saved, finished = _read_directory(session, self.invocation.rewind)
+            loop = Loop(self, session, build_experiment(self, session.world, session.run_dir, saved), saved, pause_at)
+            if finished and saved and saved.step == finished.step and loop.run_is_over():
+                return self._already_finished(finished, saved, loop.experiment, session)
+            return loop.train()
+
+    def _already_finished(self, result: Result, saved: Checkpoint, experiment: Experiment, session: Session) -> Result:
+        changed = ", ".join(self.invocation.material)
+        advice = "Raise duration, or use a new directory."
+        require(not changed, f"{result.directory} is finished, so {changed} can have no effect. {advice}")
+        load_scored_weights(experiment.strategy.model, after_roll_back(saved, session.run_dir, session.world))
+        if session.world.is_rank0:
+            console.print(f"{result.directory} is already finished, so nothing was trained. {advice}")
+            console.print(summary(result))
+        return result
 
     def evaluate(self) -> Result:
-        """Score the model, or `source`, on the validation and test sets."""
-        with session(self) as start, interruption.at_once():
-            run = _without_training(self, start)
-            require(run.data.named("val") or run.data.named("test"), "mode=evaluate needs data.val or data.test.")
-            start.begin(run)
-            run.latest = evaluation.evaluate(run, "val") | evaluation.evaluate(run, "test")
-            run.logbook.write(0, run.latest)
-            return start.end("completed", weights=run.loaded)
+        """Score the model, or the weights in `source`, on the validation and test sets."""
+        with open_session(self) as session, interruption.at_once():
+            experiment, evaluator, setup = self._build_without_training(session)
+            require(setup.data.named("val") or setup.data.named("test"), "mode=evaluate needs data.val or data.test.")
+            logger = MetricLogger(session.run_dir.metrics, by_name(self.trackers).values())
+            session.begin(Counters(self.max_non_finite), logger, evaluator)
+            logger.log_scores(0, evaluator.score(setup, "val") | evaluator.score(setup, "test"))
+            return session.end("completed", weights=experiment.source)
 
     def write_predictions(self) -> Result:
-        with session(self) as start, interruption.at_once():
-            run = _without_training(self, start)
-            datasets = evaluation.prediction_sets(run)
-            start.begin(run)
-            count = evaluation.predict(run, datasets, start.directory / "predictions")
-            log.info("Wrote the outputs for %s examples to %s", f"{count:,}", start.directory / "predictions")
-            return start.end("completed", weights=run.loaded)
+        """Write the output for each example of the `predict`, `test` or `val` sets to the folder `predictions`."""
+        with open_session(self) as session, interruption.at_once():
+            experiment, evaluator, setup = self._build_without_training(session)
+            setup = replace(setup, task=self.predict or ModelOutputs(setup.task))
+            datasets = datasets_to_predict(setup.data)
+            logger = MetricLogger(session.run_dir.metrics, by_name(self.trackers).values())
+            session.begin(Counters(self.max_non_finite), logger, evaluator)
+            count = write_predictions(evaluator, experiment.strategy, setup, datasets, session.run_dir.predictions)
+            log.info("Wrote the outputs for %s examples to %s", f"{count:,}", session.run_dir.predictions)
+            return session.end("completed", weights=experiment.source)
+
+    def _build_without_training(self, session: Session) -> tuple[Experiment, Evaluator, EvalSetup]:
+        run_dir = session.run_dir
+        require(
+            not run_dir.checkpoints.exists(),
+            f"{run_dir.path} holds a training run. Give it as source, and use another directory.",
+        )
+        experiment = build_experiment(self, session.world, run_dir)
+        stage = experiment.stages[-1]
+        split = split_among(experiment.strategy, stage.data.batch_size, self.accumulation)
+        return experiment, _evaluator(self, experiment), EvalSetup(stage.task, stage.data, split)
 
 
-def _without_training(settings: Settings, start: Session) -> Run:
-    trained = (start.directory / "checkpoints").exists()
-    require(not trained, f"{start.directory} holds a training run. Give it as source, and use another directory.")
-    return build(settings, start.world, start.directory, train=False)
+# The arguments are explained where they are declared. This makes `help(Runner)` show them too.
+Runner.__doc__ = f"{inspect.getdoc(Runner)}\n\n{inspect.getdoc(Settings)}"
 
 
-def _is_over(run: Run) -> bool:
-    return bool(run.stopped) or (run.timeline.finished and run.progress.stage == len(run.stages) - 1)
+def _read_directory(session: Session, rewind: int | None) -> tuple[Checkpoint | None, Result | None]:
+    """The checkpoint to go on from, and the result of an earlier start if that finished the run."""
+    world = session.world
+    run_dir = session.run_dir
+    world.broadcast_from_rank0(lambda: recover_replaced(run_dir))
+    earlier = world.broadcast_from_rank0(run_dir.read_result)
+    if rewind is not None:
+        return open_checkpoint(run_dir.checkpoint(rewind), world), None
+    saved = newest_intact(run_dir, world)
+    finished = earlier if earlier and earlier.finished else None
+    require(saved or not finished, f"{run_dir.path} is finished, and has no checkpoint to go on from.")
+    return saved, finished
+
+
+def _evaluator(settings: Settings, experiment: Experiment, averaging_callback: Any = None) -> Evaluator:
+    return Evaluator(
+        experiment.strategy,
+        experiment.catalog,
+        precision=settings.precision,
+        objective=experiment.objective,
+        seed=settings.seed,
+        max_batches=settings.evaluate_batches,
+        averaged_weights=averaging_callback.parameter_state if averaging_callback else None,
+    )
 
 
 class Loop:
-    def __init__(self, run: Run, start: Session):
-        self.run, self.start = run, start
-        self.checkpoints = CheckpointStore(
-            run.directory / "checkpoints", run.world, run.layout.owns, run.settings.checkpoint_keep
+    """Builds the parts of a training run, and calls them in order. It keeps no state of its own.
+
+    All ranks call the same methods at the same steps, so any of them may run a collective.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        session: Session,
+        experiment: Experiment,
+        saved: Checkpoint | None,
+        pause_at: int | None,
+    ):
+        self.settings = settings
+        self.session = session
+        self.experiment = experiment
+        self.resumed = saved is not None
+        self.gc_interval = getattr(settings.gc, "interval", 1)
+        world = self.world = session.world
+        run_dir = self.run_dir = session.run_dir
+        strategy = experiment.strategy
+        catalog = experiment.catalog
+        callbacks = by_name(settings.callbacks)
+        self.averaging = next((name for name, each in callbacks.items() if getattr(each, "averages_weights", 0)), None)
+
+        self.loss_scale = settings.precision.loss_scale(world.device)
+        self.counters = Counters(
+            settings.max_non_finite, loss_scaled=self.loss_scale is not None, reports_loss=strategy.reports_loss
         )
-        self.steering = Steering(run, self.checkpoints)
-        self.outside = Outside(run, self.steering, self.checkpoints, start.began)
-        self.update = Update(run, self.steering, self.outside.has_news if run.world.size > 1 else bool)
-        self.unsaved = False
+        self.stages = Stages(
+            experiment.stages,
+            strategy,
+            catalog,
+            self.counters,
+            accumulation=settings.accumulation,
+            objective=experiment.objective,
+            evaluate_every=settings.evaluate_every,
+            seed=settings.seed,
+        )
+        self.stages.start(saved.shared()["progress"]["stage"] if saved else 0)
+        self.hyperparameters = LiveHyperparameters(
+            self.stages.current,
+            strategy,
+            catalog,
+            accumulation=settings.accumulation,
+            clipping=settings.clipping,
+            bounds=settings.bounds,
+        )
+        self.logger = MetricLogger(run_dir.metrics, by_name(settings.trackers).values())
+        self.evaluator = _evaluator(settings, experiment, callbacks[self.averaging] if self.averaging else None)
+        self.store = CheckpointStore(run_dir, world, strategy.owns, settings.checkpoint_keep)
+        self.checkpointer = Checkpointer(self.store, catalog)
+        purpose = settings.invocation.digest or str([stage.duration for stage in experiment.stages])
+        self.directives = Directives(self.hyperparameters, catalog, self.counters, self.store.steps, purpose)
+        self.callbacks = CallbackList(callbacks, self.view(), self.counters, self.directives, self.logger)
+        self.intervals = {
+            "log": settings.log_every,
+            "evaluate": settings.evaluate_every,
+            "save": settings.checkpoint_every,
+        }
+        self.requests = Requests(
+            run_dir,
+            world,
+            self.counters,
+            self.directives,
+            self.store,
+            deadline=session.began + (clock_seconds(settings.time_limit) or math.inf),
+            pause_at=pause_at,
+            timers={name: seconds for name, every in self.intervals.items() if (seconds := clock_seconds(every))},
+        )
+        self.display = ProgressDisplay(self.counters)
+        if saved:
+            self.resume(saved)
+        self.stages.current.loader.open()
 
     def train(self) -> Result:
-        run = self.run
-        if run.best is None:
-            evaluation.check_objective(run)
+        """Run all stages from where the run stands, and end it."""
+        self.evaluator.check_objective(self.eval_setup())
         with ExitStack() as stack:
-            stack.enter_context(closing(self.checkpoints))
-            stack.callback(lambda: run.feed.close())
-            self.start.begin(run)
-            run.world.broadcast_from_rank0(lambda: self.checkpoints.clear_after(run.progress.step))
-            log.info("%s", plan(run))
-            self.display = stack.enter_context(closing(ProgressDisplay(run.timeline, run.world.is_rank0)))
-            run.logbook.show = self.display.trained
-            stack.enter_context(closing(run.listeners))
-            run.listeners.emit(RunStart)
-            with run.settings.gc.training():
-                self.train_stage()
-                while not (_is_over(run) or self.outside.interrupted):
-                    next_stage(run)
-                    log.info("%s", plan(run))
-                    self.display.follow(run.timeline)
+            stack.enter_context(closing(self.store))
+            stack.callback(lambda: self.stages.current.loader.close())
+            self.session.begin(self.counters, self.logger, self.evaluator)
+            self.store.set_aside_after(self.counters.step)
+            self.show_stage()
+            stack.enter_context(closing(self.callbacks))
+            with self.display.shown(self.world.is_rank0):
+                self.callbacks.emit(RunStart, resumed=self.resumed)
+                with self.settings.gc.training():
                     self.train_stage()
-            self.checkpoints.wait()
-            self.display.close()
-            ending = self.finish()
-        return self.start.end(*ending)  # last, because a finished result vouches for what callbacks write on closing
+                    while not (self.run_is_over() or self.requests.interrupted):
+                        self.next_stage()
+                        self.train_stage()
+                self.store.wait()
+            if self.run_is_over():
+                status = "stopped" if self.directives.stop_reason else "completed"
+                reason = self.directives.stop_reason
+                tested = self.export_and_test()
+            else:
+                status = "interrupted"
+                reason = self.requests.interrupted
+                tested = None
+            self.callbacks.emit(RunEnd, status=status)
+        # The result comes last, because a finished one vouches for what callbacks write as they close.
+        return self.session.end(status, reason, tested)
 
     def train_stage(self) -> None:
-        run, outside = self.run, self.outside
-        self.lay_out_intervals()
-        self.steering.after_step()
-        outside.replay()
-        while not (run.timeline.finished or run.stopped):
-            self.step()
-            due = self.due()
-            if run.timeline.finished or run.stopped:
-                break
-            if due or self.steering.pending:
-                self.attend(due)
-            if outside.interrupted and not run.stopped:  # only save, so that it leaves no trace in the result
-                if self.unsaved:
-                    self.save()
-                outside.answer()
-                return
-            outside.answer()
-        self.conclude()
-        if not (run.timeline.finished or run.stopped):  # a callback has just made the run longer
-            self.train_stage()
+        """Step until the current stage is over, or the run is interrupted."""
+        train_step = self.train_step()
+        intervals = Intervals(self.stages.current.timeline, **self.intervals)
+        self.requests.catch_up()
+        self.after_step(self.directives.drain())
+        intervals.follow_duration()
+        while not (self.stage_is_over() or self.requests.interrupted):
+            outcome = self.step(train_step)
+            self.requests.poll(outcome.requests_pending)
+            if self.directives.pending or intervals.any_due():
+                # A roll-back that the step asked for comes first, so that no diverged weights are scored or saved.
+                actions = self.roll_back(self.directives.drain())
+                self.after_step(actions | intervals.take_due())
+                intervals.follow_duration()
 
-    def step(self) -> None:
-        run = self.run
+    def step(self, train_step: TrainStep) -> StepOutcome:
+        """Train on the next batch, and count it."""
+        stage = self.stages.current
+        began = time.perf_counter()
+        batch = stage.loader.fetch()
+        fetch_seconds = time.perf_counter() - began
+        outcome = train_step.run(batch)
+        if outcome.error:
+            self.save_last_completed_step()
+            raise outcome.error
+        stage.loader.advance(outcome.batch)
+        self.counters.count_step(outcome.batch.size, fetch_seconds)
+        stage.learning_rates.end_step(ends_epoch=outcome.batch.last)
+        if self.callbacks.listening:
+            self.callbacks.end_step()
+        if self.gc_interval and self.counters.step % self.gc_interval == 0:
+            self.settings.gc.after_step(self.counters.step)
+        return outcome
+
+    def after_step(self, actions: Actions) -> None:
+        """Log, evaluate and save, and only then roll back, so that a checkpoint has the weights that were scored.
+
+        Each of these can lead a callback to ask for a later one, or to end the stage.
+        """
+        if actions.log and not self.stage_is_over():
+            actions |= self.log()
+        if actions.evaluate and not self.stage_is_over():
+            actions |= self.evaluate()
+        if actions.save and not self.stage_is_over():
+            self.save(actions)
+        if self.stage_is_over():
+            actions = self.end_stage(actions)
+        self.roll_back(actions)
+        self.requests.reply(self.status)
+
+    def end_stage(self, actions: Actions) -> Actions:
+        """A stage's last step is logged, evaluated and saved, unless it was before this start."""
+        step = self.counters.step
+        stopped = self.directives.stop_reason is not None
+        complete = step == self.logger.logged_at == self.evaluator.evaluated_at == self.checkpointer.saved_step
+        actions |= self.log()
+        if not self.counters.updates and not stopped:
+            raise RunError(f"All {self.counters.skipped} updates were skipped, so nothing was trained.")
+        if step or actions.evaluate:
+            actions |= self.evaluate()
+        if stopped or not complete:
+            self.save(actions)
+        return actions
+
+    def stage_is_over(self) -> bool:
+        """Whether the current stage has reached its length, or the run was asked to stop."""
+        return self.directives.stop_reason is not None or self.stages.current.timeline.finished
+
+    def run_is_over(self) -> bool:
+        """Whether the last stage has reached its length, or the run was asked to stop."""
+        return self.directives.stop_reason is not None or (self.stages.in_last and self.stage_is_over())
+
+    def next_stage(self) -> None:
+        """Go from a finished stage to the one after it."""
+        validated_on = self.stages.current.data.val
+        self.stages.advance()
+        self.hyperparameters.enter_stage(self.stages.current)
+        if self.stages.current.data.val is not validated_on:
+            self.evaluator.forget_best()
+        self.show_stage()
+
+    def log(self) -> Actions:
+        """Write this step's row of training metrics, unless it has one. Returns what callbacks ask for."""
+        counters = self.counters
+        if self.logger.logged_at == counters.step:
+            return Actions()
+        stage = self.stages.current
+        rates = stage.learning_rates.last
+        row = counters.take_training_metrics(self.world)
+        row |= {"lr": rates[0], "grad_norm": counters.last_step.grad_norm}
+        if len(set(rates)) > 1:
+            row |= {f"lr/{group.name}": rate for group, rate in zip(stage.optimizers.groups, rates)}
+        row["epoch"] = stage.loader.epochs_done
+        if self.loss_scale:
+            row["loss_scale"] = float(self.loss_scale.value)
+        if counters.skipped:
+            row["skipped"] = counters.skipped
+        self.logger.log_training(counters.step, row)
+        self.display.show_training(row)
+        self.callbacks.emit(MetricsLogged, metrics=row)
+        return self.directives.drain()
+
+    def evaluate(self) -> Actions:
+        """Validate at this step, unless that has been done. Returns what callbacks ask for, and a save of a best."""
+        step = self.counters.step
+        if self.evaluator.evaluated_at == step:
+            return Actions()
+        objective = self.experiment.objective
+        actions = self.log() if objective.metric.startswith("train/") else Actions()
+        trained = self.counters.updates > 0
+        with self.counters.timing("evaluating"):
+            metrics = self.evaluator.validate(self.eval_setup(), step)
+        self.logger.log_scores(step, metrics, "val")
+        is_best = self.evaluator.update_best(self.logger.latest, step, trained=trained)
+        self.display.show_evaluation(metrics, is_best)
+        score = self.logger.latest.get(objective.metric)
+        if score is not None and (scheduler := self.stages.current.learning_rates.driver):
+            scheduler.observe(score)
+        self.callbacks.emit(Evaluated, metrics=metrics, score=score, best=is_best)
+        return actions | Actions(save=is_best) | self.directives.drain()
+
+    def save(self, actions: Actions) -> None:
+        """Start writing this step's checkpoint. What callbacks ask for once it is written waits for the next step."""
+        step = self.counters.step
+        best = self.evaluator.best
+        self.logger.flush()
+        with self.counters.timing("saving"):
+            self.checkpointer.save(step, self.parts(), actions, best_step=best["step"] if best else None)
+        if self.callbacks.handles(CheckpointSaved):
+            self.store.wait()
+            self.callbacks.emit(CheckpointSaved, path=self.run_dir.checkpoint(step))
+
+    def save_last_completed_step(self) -> None:
+        """Save before the run fails. A failure to do so must not hide the first one."""
+        if self.checkpointer.saved_step == self.counters.step:
+            return
         try:
-            batch = self.update.step()
-        except Exception:
-            if self.update.intact and self.unsaved:
-                self.save_what_was_done()
-            raise
-        run.logbook.finish_row()
-        run.feed.consumed(batch)
-        run.progress.step += 1
-        self.unsaved = True
-        if self.needs_host or run.rates.needs_host:
-            run.ledger.settle()
-        if batch.last and run.rates.by_epoch:
-            run.ledger.settle()
-            run.rates.end_epoch()
-        if run.listeners.now:
-            run.listeners.end_step()
-            self.steering.after_step()
-        self.outside.replay()
-        run.settings.gc.after_step(run.progress.step)
-
-    def lay_out_intervals(self) -> None:
-        run, settings = self.run, self.run.settings
-        every = {"log": settings.log_every, "evaluate": settings.evaluate_every, "save": settings.checkpoint_every}
-        self.intervals = {name: Interval(length, run.timeline) for name, length in every.items()}
-        self.outside.clocks = {name: each for name, each in self.intervals.items() if each.counter == "seconds"}
-        self.counted = [(name, each) for name, each in self.intervals.items() if each.counter != "seconds"]
-        self.needs_host = "tokens" in {run.timeline.total.counter, *(each.counter for _, each in self.counted)}
-        self.laid_out_for = run.timeline.total
-
-    def due(self) -> set[str]:
-        due = {name for name, interval in self.counted if interval.due()}
-        if self.update.attention or (self.run.world.size == 1 and self.outside.has_news()):
-            due |= self.outside.confer()
-        for name in due:
-            self.intervals[name].restart()
-        if self.run.timeline.end != self.laid_out_for.amount:
-            self.lay_out_intervals()
-        return due
-
-    def attend(self, due: set[str]) -> None:
-        """What follows an update: logging, evaluation with best and patience, then saving."""
-        steering = self.steering
-        self.roll_back()
-        if "log" in due:
-            self.log()
-        if "evaluate" in due or steering.evaluate:
-            self.evaluate()
-        self.roll_back()
-        if ("save" in due or steering.save) and not self.run.stopped:
-            self.save()
-
-    def conclude(self) -> None:
-        """The last step of a stage does everything."""
-        run = self.run
-        self.roll_back()
-        if run.logged_at != run.progress.step:
-            self.log()
-        if not run.progress.updates and not run.stopped:
-            raise RunError(f"All {run.progress.skipped} updates were skipped, so nothing was trained.")
-        if run.evaluated_at != run.progress.step:
-            self.evaluate()
-        self.roll_back()
-        if self.unsaved or run.stopped:
-            self.save()
-        self.outside.answer()
-
-    def log(self) -> None:
-        self.run.logbook.start_row()
-        self.unsaved = True
-        self.steering.after_step()
-
-    def evaluate(self) -> None:
-        run = self.run
-        if run.objective.metric.startswith("train/") and run.logged_at != run.progress.step:
-            self.log()
-        run.logbook.finish_row()
-        run.ledger.settle()
-        with run.timing("evaluating"), evaluation.averaged_weights(run):
-            values = evaluation.evaluate(run, "val")
-        run.logbook.write(run.progress.step, values)
-        run.latest = {key: value for key, value in run.latest.items() if not key.startswith("val/")} | values
-        score, best = evaluation.judge(run)
-        run.evaluated_at, self.unsaved = run.progress.step, True
-        if values:
-            self.display.evaluated(run.progress.step, values, best)
-        if score is not None and run.rates.driven:
-            run.rates.driven.observe(score)
-        run.listeners.emit(Evaluated, metrics=values, score=score, best=best)
-        self.steering.save |= best
-        self.steering.after_step()
-        self.steering.evaluate = False
-
-    def save(self) -> None:
-        run, steering, step = self.run, self.steering, self.run.progress.step
-        run.ledger.settle()
-        run.logbook.flush()
-        run.kept |= dict.fromkeys(steering.keepers, step)
-        weights = [entry.name for entry in run.catalog if entry.group]
-        with run.timing("saving"):
-            self.checkpoints.save(step, capture(run), run.protected(), weights, [run.logbook.path])
-        self.unsaved, steering.save, steering.keepers = False, False, []
-        if run.listeners.wants(CheckpointSaved):
-            self.checkpoints.wait()
-            run.listeners.emit(CheckpointSaved, path=path_of(self.checkpoints.directory, step))
-            steering.after_step()
-
-    def save_what_was_done(self) -> None:
-        try:
-            self.save()
-            self.checkpoints.wait()
-            log.info("Saved step %d, the last one completed.", self.run.progress.step)
+            self.save(Actions())
+            self.store.wait()
+            log.info("Saved step %d, the last one completed.", self.counters.step)
         except RunError as error:
             log.warning("The last completed step could not be saved. %s", error)
 
-    def roll_back(self) -> None:
-        run, wish, self.steering.roll_back = self.run, self.steering.roll_back, None
-        if wish:
-            run.ledger.settle()
-            self.checkpoints.wait()
-            folder = self.checkpoints.directory
-            saved = (
-                newest_intact(folder, run.world)
-                if wish.step is None
-                else open_checkpoint(path_of(folder, wish.step), run.world)
-            )
-            assert saved is not None
-            restore_learning(run, saved)
-            run.ledger.non_finite, self.unsaved = 0, True
+    def roll_back(self, actions: Actions) -> Actions:
+        """Return to the weights of the checkpoint that the actions name, if any. Returns the other actions."""
+        if actions.roll_back is None:
+            return actions
+        self.store.wait()
+        checkpoint = open_checkpoint(self.run_dir.checkpoint(actions.roll_back), self.world)
+        self.checkpointer.restore(checkpoint, self.learned_parts())
+        self.counters.forgive_non_finite()
+        return replace(actions, roll_back=None)
 
-    def finish(self) -> tuple[str, str | None, str | None]:
-        """Gives the status, its reason, and the weights that were tested."""
-        run = self.run
-        if not _is_over(run):
-            run.listeners.emit(RunEnd, status="interrupted")
-            return "interrupted", self.outside.interrupted, None
-        final = Checkpoint(path_of(self.checkpoints.directory, run.progress.step), run.world.device)
-        run.world.broadcast_from_rank0(lambda: export_weights(run, final))
+    def resume(self, saved: Checkpoint) -> None:
+        """Put the whole run where a checkpoint left it."""
+        self.checkpointer.restore(saved, self.parts())
+        self.directives.add(Actions(roll_back=self.checkpointer.roll_back_after))
+        stage = self.stages.current
+        timeline = stage.timeline
+        # The last step may go past the end by a part of itself, and a step of tokens by any amount.
+        overshoot = timeline.position(timeline.total.counter) - timeline.end
+        require(
+            timeline.total.counter == "tokens" or overshoot < stage.learning_rates.pace,
+            f"duration={stage.duration} ends before step {self.counters.step}, where the run already is.",
+        )
+
+    def parts(self) -> Parts:
+        """All that a checkpoint holds, in the order in which it is restored. New state is one more entry."""
+        stage = self.stages.current
+        had_source = self.settings.source is not None
+        return {
+            "identity": Identity(self.settings.seed, stage.data, had_source, self.experiment.characters),
+            **self.learned_parts(),
+            "counters": self.counters,
+            "loader": stage.loader,
+            "stages": self.stages,
+            "logger": self.logger,
+            "evaluator": self.evaluator,
+            "directives": self.directives,
+            "requests": self.requests,
+            "checkpointer": self.checkpointer,
+            "loss_scale": self.loss_scale,
+            "callbacks": self.callbacks,
+            "hyperparameters": self.hyperparameters,
+            "learning_rates": stage.learning_rates,
+        }
+
+    def learned_parts(self) -> Parts:
+        """The weights, and what was learnt alongside them. A roll-back restores only these."""
+        omitted = self.stages.always_frozen() if self.settings.checkpoint_trainable_only else []
+        averaged_by = self.averaging and f"callback-{self.averaging}"
+        return {
+            "model": ModelPart(self.experiment.strategy.model, omitted, averaged_by),
+            "optimizer": OptimizerPart(self.stages.current.optimizers),
+            **{
+                f"callback-{name}": CallbackTensors(callback)
+                for name, callback in self.callbacks.by_name.items()
+                if hasattr(callback, "parameter_state")
+            },
+        }
+
+    def export_and_test(self) -> str | None:
+        """Export the final weights, score any test sets, and say which weights those were scored with."""
+        model = self.experiment.strategy.model
+        last = Checkpoint(self.run_dir.checkpoint(self.counters.step), self.world.device)
+        final = after_roll_back(last, self.run_dir, self.world)
+        self.world.broadcast_from_rank0(lambda: export_weights(model, final, self.run_dir.weights, self.settings))
         tested = None
-        if run.data.named("test"):
-            chosen, tested = choose(run.directory, run.settings.checkpoint_use, run.world)
-            load_evaluated(run, chosen)
-            values = evaluation.evaluate(run, "test")
-            run.logbook.write(run.progress.step, values)
-            run.latest |= values
+        if self.stages.current.data.named("test"):
+            chosen, tested = choose_checkpoint(self.run_dir, self.settings.checkpoint_use, self.world)
+            load_scored_weights(model, chosen)
+            self.logger.log_scores(self.counters.step, self.evaluator.score(self.eval_setup(), "test"))
         if tested or final.shared()["averaged"]:
-            load_evaluated(run, final)
-        status = "stopped" if run.stopped else "completed"
-        run.listeners.emit(RunEnd, status=status)
-        return status, run.stopped, tested
+            load_scored_weights(model, final)
+        return tested
+
+    def train_step(self) -> TrainStep:
+        """Build the step of the current stage."""
+        return TrainStep(
+            self.stages.current,
+            self.experiment.strategy,
+            self.experiment.catalog,
+            self.counters,
+            self.callbacks,
+            self.hyperparameters,
+            precision=self.settings.precision,
+            loss_scale=self.loss_scale,
+            clipping=self.settings.clipping,
+            step_function=self.settings.step,
+            seed=self.settings.seed,
+            check_requests=self.requests.check_locally,
+        )
+
+    def eval_setup(self) -> EvalSetup:
+        """What the current stage evaluates."""
+        stage = self.stages.current
+        return EvalSetup(stage.task, stage.data, stage.loader.split)
+
+    def view(self) -> RunView:
+        """Build what callbacks see of the run."""
+        settings = self.settings
+        strategy = self.experiment.strategy
+        return RunView(
+            progress=Progress(self.counters, self.stages),
+            catalog=self.experiment.catalog,
+            objective=self.experiment.objective,
+            validates=bool(self.experiment.stages[-1].data.named("val")),
+            evaluate_every=settings.evaluate_every,
+            max_non_finite=settings.max_non_finite,
+            loss_scaled=self.loss_scale is not None,
+            compiled=bool(settings.compile) or any(map(is_compiled, strategy.model.modules())),
+            has_step_function=settings.step is not None,
+            _run_dir=self.run_dir,
+            _strategy=strategy,
+            _stages=self.stages,
+            _hyperparameters=self.hyperparameters,
+            _logger=self.logger,
+        )
+
+    def status(self) -> dict[str, Any]:
+        """What `python -m framework.control` is told about the run."""
+        done = self.stages.current.timeline.fraction
+        changes = self.hyperparameters.changes
+        return {"done": done, "metrics": self.logger.latest, "best": self.evaluator.best, "live": changes}
+
+    def show_stage(self) -> None:
+        """Say what is about to happen, and have the progress bar follow the current stage."""
+        stage = self.stages.current
+        plan = describe_plan(
+            step=self.counters.step,
+            stage_names=list(self.settings.stages),
+            stage=stage.number,
+            strategy=self.experiment.strategy,
+            catalog=self.experiment.catalog,
+            optimizers=stage.optimizers.members,
+            precision=self.settings.precision,
+            split=stage.loader.split,
+            timeline=stage.timeline,
+            source=self.experiment.source,
+            directory=self.run_dir.path,
+        )
+        log.info("%s", plan)
+        self.display.follow(stage.timeline)

@@ -1,4 +1,4 @@
-"""Optional behaviour, a file each."""
+"""The shipped callbacks. They use only the events, `event.run` and the directives, as a callback of your own would."""
 
 from framework.callbacks.anomaly import DetectAnomaly
 from framework.callbacks.batch_growth import BatchGrowth

@@ -3,41 +3,53 @@
 import math
 from typing import Any
 
-from framework.core.directives import Stop
+from framework import Callback, Evaluated, RunStart, Stop
 from framework.core.errors import require, require_count
-from framework.core.events import Evaluated, RunStart
+from framework.core.timeline import require_repeatable_evaluation
 
 
-class EarlyStopping:
-    """Stops after `patience` evaluations in a row that do not beat the best by more than `min_delta`.
+class EarlyStopping(Callback):
+    """Stops the run when its objective has stopped improving. In a run with stages, it watches only the last.
 
-    In a run with stages, it watches only the last.
+    Args:
+        patience: The evaluations in a row without an improvement after which the run stops.
+        min_delta: How much an evaluation must beat the best by to count as an improvement.
     """
 
     def __init__(self, patience: int = 3, min_delta: float = 0.0):
         require_count("early_stopping.patience", patience)
         require(min_delta >= 0, f"early_stopping.min_delta must be at least 0, not {min_delta!r}.")
-        self.patience, self.min_delta = patience, min_delta
-        self.objective, self.best, self.waited = "", math.inf, 0
+        self.patience = patience
+        self.min_delta = min_delta
+        self._watch("")
+
+    def _watch(self, objective: str) -> None:
+        self.objective = objective
+        self.best = math.inf
+        self.waited = 0
 
     def on_run_start(self, event: RunStart) -> None:
         objective = event.run.objective
         require(
-            event.run.stages[-1].data.named("val") or not objective.metric.startswith("val/"),
+            event.run.validates or not objective.metric.startswith("val/"),
             f"early_stopping watches {objective.metric}, but data.val is not set.",
         )
-        event.run.require_repeatable_evaluation("early_stopping")
+        require_repeatable_evaluation(event.run.evaluate_every, "early_stopping")
         watched = f"{objective.direction} {objective.metric}"
-        if not event.step or watched != self.objective:
-            self.objective, self.best, self.waited = watched, math.inf, 0
+        if not event.resumed or watched != self.objective:
+            self._watch(watched)
 
     def on_evaluated(self, event: Evaluated) -> Stop | None:
         run = event.run
-        if run.progress.stage < len(run.stages) - 1:
+        if not run.progress.in_last_stage:
             return None
         cost = run.objective.cost(event.score)
-        self.best, self.waited = (cost, 0) if cost < self.best - self.min_delta else (self.best, self.waited + 1)
-        if self.waited < self.patience or run.timeline.finished:
+        if cost < self.best - self.min_delta:
+            self.best = cost
+            self.waited = 0
+        else:
+            self.waited += 1
+        if self.waited < self.patience or run.progress.fraction == 1:
             return None
         return Stop(f"{run.objective.metric} has not improved in {self.waited} evaluations")
 

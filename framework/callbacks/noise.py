@@ -1,100 +1,124 @@
 """The gradient noise scale (McCandlish and others, 2018): the batch size at which noise equals signal."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
 
-from framework.callbacks.probes import counted, data_parallel
-from framework.core.events import GradientsUnscaled, LossComputed, StepDone
+from framework import GradientsUnscaled, LossComputed, RunView, StepDone
 from framework.core.tensors import local
-from framework.engine.run import Run
+
+
+@dataclass
+class _MicrobatchGradient:
+    weight: Tensor | float
+    norms: list[Tensor] = field(default_factory=list)  # one for each parameter
+
+    def add(self, gradients: tuple[Tensor | None, ...]) -> None:
+        self.norms += [_norm(gradient) for gradient in gradients if gradient is not None]
+
+
+@dataclass(frozen=True)
+class _Estimate:
+    variance: float  # of the step's gradient
+    signal: float  # the squared norm of the true gradient
+    examples_before: int  # in the run, so that the step's own can be counted
 
 
 class NoiseScale:
     """Compares the gradients of a step's microbatches, over all ranks, with their weighted mean.
 
     One step's estimates of noise and signal are unbiased but rough, so each is a moving average.
+
+    Args:
+        smoothing: The share of those averages that each measurement keeps.
     """
 
     def __init__(self, smoothing: float):
         self.smoothing = smoothing
-        self.noise = self.signal = 0.0
-        self._parts: list[tuple[Any, list[Tensor]]] = []  # each microbatch's weight, and its gradients' norms
-        self._hooks: list[Any] = []
-        self._estimate: tuple[float, float, int] | None = None
+        self.noise = 0.0
+        self.signal = 0.0
+        self._microbatches: list[_MicrobatchGradient] = []
+        self._hooks: list[RemovableHandle] = []
+        self._estimate: _Estimate | None = None
 
     @staticmethod
-    def measurable(run: Run) -> bool:
-        return data_parallel(run) and not run.settings.step and run.world.size * run.feed.division.microbatches > 1
+    def measurable(run: RunView) -> bool:
+        """Whether a step has at least two gradients of the same loss to compare."""
+        return run.data_parallel and not run.has_step_function and run.world.size * run.microbatches > 1
 
     def before_backward(self, event: LossComputed) -> None:
-        self.unhook()
+        """Have the coming backward pass report the norms of its own gradients."""
+        self.remove_hooks()
         if event.microbatch == 0:
-            self._parts = []
+            self._microbatches = []
         if self.measurable(event.run):
-            norms: list[Tensor] = []
-            self._parts.append((event.loss.weight, norms))
+            gradient = _MicrobatchGradient(event.loss.weight)
+            self._microbatches.append(gradient)
+            self._hooks = [node.register_prehook(gradient.add) for node in _accumulators(event.loss.total)]
 
-            def see(gradients: tuple[Tensor | None, ...]) -> None:
-                norms.extend(_norm(each) for each in gradients if each is not None)
-
-            self._hooks = [node.register_prehook(see) for node in _accumulators(event.loss.total)]
-
-    def unhook(self) -> None:
-        """After each backward pass: DDP and FSDP keep the nodes, and a filler's pass would reach them."""
+    def remove_hooks(self) -> None:
+        """Call this after each backward pass. DDP and FSDP keep the nodes, and a filler's pass would reach them."""
         while self._hooks:
             self._hooks.pop().remove()
 
     def before_update(self, event: GradientsUnscaled) -> None:
-        """All ranks must call this together."""
-        run, self._estimate = event.run, None
+        """Estimate this step's noise and signal. This is collective."""
+        run = event.run
+        self._estimate = None
         if not self.measurable(run):
             return
-        mine, self._parts = [(float(weight), _squared(norms)) for weight, norms in self._parts], []
-        reduced = _squared([_norm(local(e.parameter.grad)) for e in counted(run) if e.parameter.grad is not None])
-        views = run.world.all_gather_object((mine, reduced))
-        parts = [(weight, squared) for theirs, _ in views for weight, squared in theirs if weight]
+        microbatches = [(float(each.weight), _sum_of_squares(each.norms)) for each in self._microbatches]
+        self._microbatches = []
+        reduced = (entry.parameter.grad for entry in run.owned_parameters())
+        reduced_square = _sum_of_squares([_norm(local(gradient)) for gradient in reduced if gradient is not None])
+        by_rank = run.world.all_gather_object((microbatches, reduced_square))
+        parts = [(weight, square) for theirs, _ in by_rank for weight, square in theirs if weight]
         if len(parts) < 2:
             return
-        total = sum(weight for weight, _ in parts)
-        divisor = float(event.gradients.divisor_of(next(entry for entry in run.catalog if entry.group)))
-        loss_scale = divisor * run.layout.reduction_divisor / total
-        whole = sum(squared for _, squared in views) / divisor**2
-        # As in an analysis of variance, where groups have unequal sizes.
-        between = sum(squared / weight for weight, squared in parts) / loss_scale**2 - total * whole
-        variance = between / (len(parts) - 1) / total  # of this step's gradient
-        self._estimate = (variance, whole - variance, run.progress.examples)
+        total_weight = sum(weight for weight, _ in parts)
+        divisor = event.divisor(next(entry.name for entry in run.catalog if entry.group))
+        loss_scale = divisor * run.reduction_divisor / total_weight
+        mean_square = sum(square for _, square in by_rank) / divisor**2
+        # This is the sum of squares between groups, as in an analysis of variance with groups of unequal size.
+        between = sum(square / weight for weight, square in parts) / loss_scale**2 - total_weight * mean_square
+        variance = between / (len(parts) - 1) / total_weight
+        self._estimate = _Estimate(variance, mean_square - variance, run.progress.examples)
 
     def after_update(self, event: StepDone) -> float | None:
-        """In examples. None if this step gave no estimate, or no signal shows through the noise."""
+        """The noise scale in examples. It is None if this step gave no estimate, or no signal shows in the noise."""
         if self._estimate is None or not event.applied:
             return None
-        variance, signal, examples_before = self._estimate
-        self.noise = self.smoothing * self.noise + variance * (event.run.progress.examples - examples_before)
-        self.signal = self.smoothing * self.signal + signal
+        examples = event.run.progress.examples - self._estimate.examples_before
+        self.noise = self.smoothing * self.noise + self._estimate.variance * examples
+        self.signal = self.smoothing * self.signal + self._estimate.signal
         return max(self.noise, 0) / self.signal if self.signal > 0 else None
 
     def state_dict(self) -> dict[str, float]:
         return {"noise": self.noise, "signal": self.signal}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
-        self.noise, self.signal = state["noise"], state["signal"]
+        self.noise = state["noise"]
+        self.signal = state["signal"]
 
 
-def _accumulators(loss: Tensor) -> Iterator[Any]:
+def _accumulators(loss: Tensor) -> Iterator[Node]:
     """The graph's nodes that add to a parameter's `.grad`. What enters them is one microbatch's own gradient.
 
     Under FSDP they belong to the gathered parameters, which a hook on the model's own would never see.
     """
-    waiting, seen = [loss.grad_fn], {None, loss.grad_fn}
+    waiting = [loss.grad_fn]
+    seen = {None, loss.grad_fn}
     while waiting and (node := waiting.pop()):
         if isinstance(getattr(node, "variable", None), nn.Parameter):
             yield node
-        following = [each for each in dict.fromkeys(each for each, _ in node.next_functions) if each not in seen]
-        seen.update(following)
-        waiting += following
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                waiting.append(following)
 
 
 def _norm(tensor: Tensor) -> Tensor:
@@ -102,5 +126,5 @@ def _norm(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float64))
 
 
-def _squared(norms: list[Tensor]) -> float:
+def _sum_of_squares(norms: list[Tensor]) -> float:
     return float(torch.stack(norms).square().sum()) if norms else 0.0

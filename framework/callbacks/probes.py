@@ -1,125 +1,124 @@
-"""Looking at one step's gradients, weights, updates and activations, without changing any."""
+"""Measuring one step's gradients, weights, updates and activations, without changing any."""
 
-from collections.abc import Iterator
 from functools import partial
-from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from framework.callbacks.summaries import Piece, Pieces, Summary
+from framework import Event, GradientsUnscaled, StepDone
+from framework.callbacks.summaries import Key, Measurements, Summary
 from framework.core.catalog import ParameterInfo
-from framework.core.events import Event, GradientsUnscaled, StepDone
 from framework.core.seeds import derive
 from framework.core.tensors import local, map_tensors
-from framework.engine.run import Run
 
 Summaries = dict[tuple[str, str], Summary]  # by what was measured, and its layer or group
+Pooling = Literal["layer", "group"]
 
 
-def counted(run: Run) -> Iterator[ParameterInfo]:
-    """The trainable parameters whose local part is this rank's to count."""
-    return (e for e in run.catalog if e.group and e.held and run.layout.owns(e.name, e.parameter))
+def _new_measurements(event: Event, samples: int) -> Measurements:
+    return Measurements(samples, derive(event.step, event.rank), event.run.world.device)
 
 
-def data_parallel(run: Run) -> bool:
-    """Whether each rank runs whole layers on examples of its own."""
-    return run.layout.data_ranks == run.world.size
-
-
-def _new_pieces(event: Event, samples: int) -> Pieces:
-    return Pieces(samples, derive(event.step, event.rank), event.run.world.device)
-
-
-def _summarise(pieces: Pieces, run: Run) -> Summaries:
-    """Each key ends in a depth, which puts the layers in the model's order whichever rank had them."""
-    merged: dict[tuple[str, str], list[Piece]] = {}
-    for (what, label, _), found in sorted(pieces.collect(run.world).items(), key=lambda item: item[0][2]):
-        merged.setdefault((what, label), []).extend(found)
-    return {key: Summary(found) for key, found in merged.items()}
-
-
-def label_of(entry: ParameterInfo, by: str) -> str:
-    return (entry.group or "frozen") if by == "group" else entry.layer or entry.name
+def _label(entry: ParameterInfo, by: Pooling) -> str:
+    if by == "group":
+        return entry.group or "frozen"
+    return entry.layer or entry.name
 
 
 class ParameterProbe:
-    """Measures the `gradient` before clipping, the `weight` before the update, the `update` itself, and
-    its `direction`, which is the update over its learning rate.
+    """Measures each `gradient` before clipping, `weight` before the update, `update`, and `direction`.
+
+    The direction is the update over its learning rate.
+
+    Args:
+        by: Whether to pool the parameters of a layer, or of a parameter group.
+        samples: How many numbers of each tensor to keep for quantiles.
     """
 
-    def __init__(self, by: str, samples: int):
-        self.by, self.samples = by, samples
-        self._pieces: Pieces | None = None
-        self._before: dict[ParameterInfo, Tensor] = {}
-        self._seen: set[ParameterInfo] = set()
-
-    def before_update(self, event: GradientsUnscaled) -> None:
-        """A step function may update several times. Each parameter's first gradient is the one measured."""
-        if self._pieces is None:
-            self._pieces = _new_pieces(event, self.samples)
-            self._before = {entry: local(entry.parameter).detach().clone() for entry in counted(event.run)}
-        for entry in self._before:
-            if (gradient := entry.parameter.grad) is not None and entry not in self._seen:
-                self._seen.add(entry)
-                divisor = float(event.gradients.divisor_of(entry))
-                self._pieces.add(self._key("gradient", entry), local(gradient), divisor=divisor)
-
-    def _key(self, what: str, entry: ParameterInfo) -> tuple[str, str, int]:
-        return what, label_of(entry, self.by), entry.depth
-
-    def after_update(self, event: StepDone) -> Summaries:
-        """On the leader. All ranks must call this together."""
-        run, pieces = event.run, self._pieces
-        assert pieces is not None
-        rates = {group.name: rate for group, rate in zip(run.optimizers.groups, run.ledger.outcome.rates)}
-        for entry, before in self._before.items():
-            pieces.add(self._key("weight", entry), before)
-            if event.applied:
-                pieces.add(self._key("update", entry), local(entry.parameter), minus=before)
-                if rate := rates[entry.group]:
-                    pieces.add_again(self._key("direction", entry), rate)
+    def __init__(self, by: Pooling, samples: int):
+        self.by = by
+        self.samples = samples
         self.clear()
-        return _summarise(pieces, run)
 
     def clear(self) -> None:
-        self._pieces, self._before, self._seen = None, {}, set()
+        """Forget the step that was being measured."""
+        self._measurements: Measurements | None = None
+        self._weights_before: dict[ParameterInfo, Tensor] = {}
+        self._has_gradient: set[ParameterInfo] = set()
+
+    def before_update(self, event: GradientsUnscaled) -> None:
+        """Copy the weights, and measure the gradients. Of a step function's, a parameter's first is measured."""
+        if self._measurements is None:
+            self._measurements = _new_measurements(event, self.samples)
+            owned = event.run.owned_parameters()
+            self._weights_before = {entry: local(entry.parameter).detach().clone() for entry in owned}
+        for entry in self._weights_before:
+            if (gradient := entry.parameter.grad) is not None and entry not in self._has_gradient:
+                self._has_gradient.add(entry)
+                self._measurements.add(self._key("gradient", entry), local(gradient), divisor=event.divisor(entry.name))
+
+    def after_update(self, event: StepDone) -> Summaries:
+        """Measure the update, and on rank 0 return all of the step's summaries. This is collective."""
+        measurements = self._measurements
+        assert measurements is not None
+        rates = event.run.learning_rates
+        for entry, before in self._weights_before.items():
+            measurements.add(self._key("weight", entry), before)
+            if event.applied:
+                measurements.add(self._key("update", entry), local(entry.parameter), minus=before)
+                if rate := rates[str(entry.group)]:
+                    measurements.add_again(self._key("direction", entry), rate)
+        self.clear()
+        return measurements.summarise(event.run.world)
+
+    def _key(self, what: str, entry: ParameterInfo) -> Key:
+        return Key(what, _label(entry, self.by), entry.depth)
 
 
 class ActivationProbe:
-    """Measures the first floating-point output of each layer that has parameters."""
+    """Measures the first floating-point output of each layer that has parameters.
 
-    def __init__(self, by: str, samples: int):
-        self.by, self.samples = by, samples
-        self._pieces: Pieces | None = None
-        self._hooks: list[Any] = []
+    Args:
+        by: Whether to keep each layer apart, or to pool those of a parameter group.
+        samples: How many numbers of each tensor to keep for quantiles.
+    """
 
-    def start(self, event: Event) -> None:
-        """A microbatch is about to go through the model."""
-        self.stop()
-        if self._pieces is None or event.microbatch == 0:  # the step may be a second attempt
-            self._pieces = _new_pieces(event, self.samples)
+    def __init__(self, by: Pooling, samples: int):
+        self.by = by
+        self.samples = samples
+        self._measurements: Measurements | None = None
+        self._hooks: list[RemovableHandle] = []
+
+    def add_hooks(self, event: Event) -> None:
+        """Call this before a microbatch goes through the model."""
+        self.remove_hooks()
+        if self._measurements is None or event.microbatch == 0:  # The step may be a second attempt.
+            self._measurements = _new_measurements(event, self.samples)
         for depth, (path, module) in enumerate(event.model.named_modules()):
-            for name, _ in islice(module.named_parameters(path, recurse=False), 1):
-                # The catalog knows a tied parameter by the first of its layers only.
-                label = path if path and self.by == "layer" else label_of(event.catalog[name], self.by)
-                hook = partial(self._see, self._pieces, ("activation", label, depth))
-                self._hooks.append(module.register_forward_hook(hook))
+            name, _ = next(module.named_parameters(path, recurse=False), (None, None))
+            if name is None:
+                continue
+            # The catalog knows a tied parameter only by the first of its layers, so the path is the better label.
+            label = path if path and self.by == "layer" else _label(event.catalog[name], self.by)
+            hook = partial(_measure_output, self._measurements, Key("activation", label, depth))
+            self._hooks.append(module.register_forward_hook(hook))
 
-    @staticmethod
-    def _see(pieces: Pieces, key: tuple[str, str, int], module: nn.Module, inputs: Any, outputs: Any) -> None:
-        found: list[Any] = []
-        map_tensors(outputs, found.append)
-        output = next((each for each in found if isinstance(each, Tensor) and each.is_floating_point()), None)
-        if output is not None:
-            pieces.add(key, output)
-
-    def stop(self) -> None:
-        """Before backward, in which checkpointed layers run again."""
+    def remove_hooks(self) -> None:
+        """Call this before the backward pass, in which checkpointed layers run again."""
         while self._hooks:
             self._hooks.pop().remove()
 
-    def finish(self, event: StepDone) -> Summaries:
-        """On the leader. All ranks must call this together."""
-        pieces, self._pieces = self._pieces or _new_pieces(event, self.samples), None
-        return _summarise(pieces, event.run)
+    def summarise(self, event: StepDone) -> Summaries:
+        """End the step, and on rank 0 return its summaries. This is collective."""
+        measurements = self._measurements or _new_measurements(event, self.samples)
+        self._measurements = None
+        return measurements.summarise(event.run.world)
+
+
+def _measure_output(measurements: Measurements, key: Key, module: nn.Module, inputs: Any, outputs: Any) -> None:
+    found: list[Any] = []
+    map_tensors(outputs, found.append)
+    output = next((each for each in found if isinstance(each, Tensor) and each.is_floating_point()), None)
+    if output is not None:
+        measurements.add(key, output)

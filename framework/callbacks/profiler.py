@@ -5,17 +5,23 @@ import math
 
 from torch.profiler import ProfilerActivity, profile
 
+from framework import Callback, Event, RunEnd, RunStart, StepDone
 from framework.core.errors import require_count
-from framework.core.events import Event, RunEnd, RunStart, StepDone
 from framework.core.files import write_text, writing
 
 log = logging.getLogger(__name__)
 
 
-class Profiler:
-    """Records the `steps` steps that follow step `after`, and with `every` again at that interval.
+class Profiler(Callback):
+    """Profiles a few steps. Each rank writes a trace for Perfetto and a table of operators to the folder `profile`.
 
-    Each rank writes a trace for Perfetto and a table of operators to the run's `profile` folder.
+    Args:
+        after: The step after which recording begins.
+        steps: How many steps to record.
+        every: If given, recording begins again at this interval.
+        shapes: Whether to record the shapes of the operators' inputs.
+        memory: Whether to record allocations.
+        stacks: Whether to record Python stacks.
     """
 
     def __init__(
@@ -31,9 +37,13 @@ class Profiler:
         require_count("profiler.steps", steps)
         if every is not None:
             require_count("profiler.every", every, steps)
-        self.after, self.steps, self.every = after, steps, every
-        self.shapes, self.memory, self.stacks = shapes, memory, stacks
-        # Listening makes the host wait for the device, which would show in the trace.
+        self.after = after
+        self.steps = steps
+        self.every = every
+        self.shapes = shapes
+        self.memory = memory
+        self.stacks = stacks
+        # An event makes the host wait for the device, which would show in the trace, so it takes as few as it can.
         self.listen_every = math.gcd(after, steps, every or 0)
         self._recording: profile | None = None
         self._began = 0
@@ -52,7 +62,9 @@ class Profiler:
     def _start_if_due(self, event: Event) -> None:
         since = event.step - self.after
         if since == 0 or (since > 0 and self.every and since % self.every == 0):
-            activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (event.run.world.device.type == "cuda")]
+            activities = [ProfilerActivity.CPU]
+            if event.run.world.device.type == "cuda":
+                activities.append(ProfilerActivity.CUDA)
             self._recording = profile(
                 activities=activities, record_shapes=self.shapes, profile_memory=self.memory, with_stack=self.stacks
             )
@@ -73,6 +85,7 @@ class Profiler:
         log.info("The profile of steps %d to %d is in %s", self._began + 1, event.step, path.parent)
 
     def close(self) -> None:
+        """Stop recording."""
         recording, self._recording = self._recording, None
         if recording:
             recording.stop()

@@ -1,8 +1,7 @@
-"""A run's checkpoints: written in the background, committed by a rename, and pruned."""
+"""A run's checkpoints on the disk: written in the background, committed by a rename, and pruned."""
 
 import logging
 import os
-import re
 import shutil
 import zlib
 from collections.abc import Callable, Collection
@@ -15,137 +14,156 @@ from torch import Tensor
 
 from framework.checkpoint import manifest
 from framework.checkpoint.reader import Checkpoint
-from framework.checkpoint.staging import Snapshot, State
+from framework.checkpoint.staging import StagedState, State
 from framework.core.errors import DamagedFileError, RunError
 from framework.core.files import commit_directory, sync, writing
 from framework.core.tensor_files import write_tensors
 from framework.distributed.world import World
+from framework.rundir.directory import RunDir
 
 log = logging.getLogger(__name__)
-_NAME = re.compile(r"step-(\d+)")
 
 
-def steps_in(directory: Path) -> list[int]:
-    return sorted(int(found[1]) for path in directory.glob("step-*") if (found := _NAME.fullmatch(path.name)))
-
-
-def path_of(directory: Path, step: int) -> Path:
-    return directory / f"step-{step:06d}"
-
-
-def recover(directory: Path) -> None:
-    """Put back a checkpoint that a kill caught while it was being replaced."""
-    for replaced in directory.glob(".step-*.replaced"):
-        original = replaced.with_name(replaced.name[1:].removesuffix(".replaced"))
+def recover_replaced(run_dir: RunDir) -> None:
+    """Put back a checkpoint that a kill caught while another of the same step was taking its place."""
+    for replaced in run_dir.checkpoints.glob(".step-*.replaced"):
+        original = replaced.with_name(replaced.name.removeprefix(".").removesuffix(".replaced"))
         if not original.exists():
             replaced.rename(original)
 
 
 def open_checkpoint(path: Path, world: World) -> Checkpoint:
+    """Verify a checkpoint's checksums, each rank a share of them, and open it. This is collective."""
     world.run_on_all_ranks(lambda: manifest.verify(path, world.rank, world.size))
     return Checkpoint(path, world.device)
 
 
-def newest_intact(directory: Path, world: World) -> Checkpoint | None:
-    steps = world.broadcast_from_rank0(lambda: steps_in(directory))
+def newest_intact(run_dir: RunDir, world: World) -> Checkpoint | None:
+    """The newest checkpoint that is not damaged, or None if the run has saved none. This is collective."""
+    steps = world.broadcast_from_rank0(run_dir.checkpoint_steps)
     for step in reversed(steps):
         try:
-            return open_checkpoint(path_of(directory, step), world)
+            return open_checkpoint(run_dir.checkpoint(step), world)
         except DamagedFileError as error:
             if step == steps[0]:
-                raise DamagedFileError(
-                    f"{directory} has no intact checkpoint, and was left as it is. {error}"
-                ) from error
+                message = f"{run_dir.checkpoints} has no intact checkpoint, and was left as it is. {error}"
+                raise DamagedFileError(message) from error
             log.warning("%s Trying the checkpoint before it.", error)
     return None
 
 
 class CheckpointStore:
-    def __init__(self, directory: Path, world: World, writes: Callable[[str, Tensor], bool], keep: int | None):
-        self.directory, self.world, self.keep = directory, world, keep
-        self._peers = world.new_group()
-        self._snapshot = Snapshot(world.rank, writes)
+    """Writes one checkpoint at a time, on a thread, and then removes those that are no longer needed.
+
+    Args:
+        owns: Says whether this rank is the one to write its part of a tensor that belongs to a parameter's name.
+        keep: How many of the newest checkpoints to keep, or None for all.
+    """
+
+    def __init__(self, run_dir: RunDir, world: World, owns: Callable[[str, Tensor], bool], keep: int | None):
+        self.world = world
+        self._run_dir = run_dir
+        self._keep = keep
+        self._thread_world = world.new_group()  # The thread's collectives must not mix with training's.
+        self._staged = StagedState(world.rank, owns)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
 
-    def clear_after(self, step: int) -> None:
-        """The run goes on from `step`. Leftovers are removed; later checkpoints are only set aside."""
-        for leftover in self.directory.glob(".*step-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        for later in (path_of(self.directory, each) for each in steps_in(self.directory) if each > step):
-            commit_directory(later, later.with_name(f"abandoned-{later.name}"))
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, once any save is complete. This is collective."""
+        self.wait()  # A save adds one checkpoint and prunes another, and all ranks must see the same ones.
+        return self.world.broadcast_from_rank0(self._run_dir.checkpoint_steps)
+
+    def set_aside_after(self, step: int) -> None:
+        """Rename the checkpoints after the one that the run goes on from, and remove drafts. This is collective."""
+
+        def set_aside() -> None:
+            for leftover in self._run_dir.checkpoints.glob(".*step-*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            for later in self._run_dir.checkpoint_steps():
+                if later > step:
+                    path = self._run_dir.checkpoint(later)
+                    commit_directory(path, path.with_name(f"abandoned-{path.name}"))
+
+        self.world.broadcast_from_rank0(set_aside)
 
     def save(
-        self, step: int, state: State, protected: Collection[int], weights: Collection[str], logs: list[Path]
+        self, step: int, state: State, *, pins: list[int], best_step: int | None, must_be_finite: Collection[str]
     ) -> None:
-        """Copy the state, and write it while training goes on.
+        """Copy the state, and write the copy while training goes on. This is collective.
 
-        `protected` steps outlive the retention. The `weights` must be finite. The `logs` reach the disk first.
+        Args:
+            pins: The steps whose checkpoints must stay for as long as this one does.
+            best_step: The step of the best checkpoint, which stays too.
+            must_be_finite: The names of the trained parameters. A value that is not finite fails the save.
         """
         self.wait()
-        self._snapshot.take(state)
-        pins = sorted(state.shared["kept"].values())
-        self._saving = self._thread.submit(self._write, step, set(protected), pins, weights, logs)
+        self._staged.copy_from(state)
+        self._saving = self._thread.submit(self._write, step, pins, best_step, must_be_finite)
 
     @property
     def failed(self) -> bool:
+        """Whether the save in the background has raised. `wait` raises its error."""
         return self._saving is not None and self._saving.done() and self._saving.exception() is not None
 
     def wait(self) -> None:
+        """Wait until the save in the background, if any, is on the disk."""
         saving, self._saving = self._saving, None
         if saving:
             saving.result()
 
     def close(self) -> None:
-        self._thread.shutdown(wait=self.world.size == 1)  # after a failure, the other ranks may never answer
+        """End the thread. On several ranks this does not wait, because after a failure the others may never answer."""
+        self._thread.shutdown(wait=self.world.size == 1)
 
-    def _write(
-        self, step: int, protected: set[int], pins: list[int], weights: Collection[str], logs: list[Path]
-    ) -> None:
-        final = path_of(self.directory, step)
+    def _write(self, step: int, pins: list[int], best_step: int | None, must_be_finite: Collection[str]) -> None:
+        world = self._thread_world
+        final = self._run_dir.checkpoint(step)
         draft = final.with_name(f".{final.name}.partial")
         try:
-            written = self._peers.run_on_all_ranks(lambda: self._write_part(draft, step, weights))
-            files = {name: facts for part in written for name, facts in part.items()}
-            content = {"format": manifest.FORMAT, "step": step, "ranks": self.world.size, "files": files, "pins": pins}
-            self._peers.broadcast_from_rank0(lambda: self._commit(draft, final, manifest.render(content), logs))
+            by_rank = world.run_on_all_ranks(lambda: self._write_own_files(draft, step, must_be_finite))
+            files = {name: facts for written in by_rank for name, facts in written.items()}
+            content = {"format": manifest.FORMAT, "step": step, "ranks": world.size, "files": files, "pins": pins}
+            world.broadcast_from_rank0(lambda: self._commit(draft, final, manifest.render(content)))
         except RunError:
             shutil.rmtree(draft, ignore_errors=True)
             raise
-        self._peers.broadcast_from_rank0(lambda: self._prune(protected))
+        world.broadcast_from_rank0(lambda: self._prune(pins if best_step is None else [*pins, best_step]))
 
-    def _write_part(self, draft: Path, step: int, weights: Collection[str]) -> dict[str, dict[str, int]]:
-        described, tensors, stem = self._snapshot.ready(), self._snapshot.tensors, f"rank-{self.world.rank}"
-        for name in weights:
+    def _write_own_files(self, draft: Path, step: int, must_be_finite: Collection[str]) -> dict[str, dict[str, int]]:
+        """Write this rank's two files, and return each one's size and checksum by its name."""
+        description = self._staged.wait_for_json()
+        tensors = self._staged.tensors
+        for name in must_be_finite:
             if not _is_finite(tensors.get(f"model/{name}")):
                 raise RunError(f"{name} is no longer finite at step {step}, so it was not saved. Is the rate too high?")
         with writing(draft):
             draft.mkdir(parents=True, exist_ok=True)
-        _write_bytes(draft / f"{stem}.json", described)
+        stem = f"rank-{self.world.rank}"
+        _write_bytes(draft / f"{stem}.json", description)
         return {
-            f"{stem}.json": {"bytes": len(described), "crc32": zlib.crc32(described)},
+            f"{stem}.json": {"bytes": len(description), "crc32": zlib.crc32(description)},
             f"{stem}.safetensors": write_tensors(draft / f"{stem}.safetensors", tensors),
         }
 
-    def _commit(self, draft: Path, final: Path, text: str, logs: list[Path]) -> None:
-        _write_bytes(draft / manifest.NAME, text.encode())
+    def _commit(self, draft: Path, final: Path, manifest_text: str) -> None:
+        _write_bytes(draft / manifest.NAME, manifest_text.encode())
         with writing(final):
-            for path in logs:
-                sync(path)
+            sync(self._run_dir.metrics.path)  # The checkpoint says how many rows it has, so they reach the disk first.
             commit_directory(draft, final)
 
-    def _prune(self, protected: set[int]) -> None:
-        if not self.keep:
+    def _prune(self, protected: list[int]) -> None:
+        if not self._keep:
             return
-        steps = steps_in(self.directory)
-        staying = {*steps[-self.keep :], *protected}
-        for step in list(staying):
-            with suppress(RunError):  # a run that falls back to this one may roll back to what it had pinned
-                staying.update(manifest.read_manifest(path_of(self.directory, step))["pins"])
+        steps = self._run_dir.checkpoint_steps()
+        staying = {*steps[-self._keep :], *protected}
+        for step in list(staying):  # A run that falls back to one of these may roll back to what that had pinned.
+            with suppress(RunError):
+                staying.update(manifest.read_manifest(self._run_dir.checkpoint(step))["pins"])
         for step in steps:
             if step not in staying:
-                path = path_of(self.directory, step)
-                with writing(path):  # renamed first, so that a kill leaves no half of a checkpoint
+                path = self._run_dir.checkpoint(step)
+                with writing(path):  # It is renamed first, so that a kill leaves no half of a checkpoint.
                     shutil.rmtree(path.rename(path.with_name(f".{path.name}.pruned")))
 
 
@@ -159,6 +177,6 @@ def _write_bytes(path: Path, data: bytes) -> None:
 def _is_finite(tensor: Tensor | None) -> bool:
     if tensor is None or not tensor.is_floating_point() or not tensor.numel():
         return True
-    # By numpy where it can, because torch would start a second pool of threads beside training's.
+    # numpy does this where it can, because torch would start a second pool of threads beside training's.
     values = tensor if tensor.dtype == torch.bfloat16 else tensor.numpy()
     return float("-inf") < float(values.min()) and float(values.max()) < float("inf")

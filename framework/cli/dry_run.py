@@ -11,16 +11,16 @@ from framework.config.instantiate import instantiate
 from framework.config.job import Job
 from framework.core.errors import ConfigError
 from framework.core.objective import Objective
-from framework.core.timeline import Progress, Timeline
+from framework.core.timeline import Timeline
 from framework.data.loader import open_source, split_batch
 from framework.distributed.world import World
 from framework.engine.build import make_data
-from framework.engine.plan import batch_arithmetic, length
 from framework.engine.settings import Stage
 from framework.optim import Schedule, TorchSchedule
 from framework.optim.groups import construct
 from framework.optim.torch_schedule import SchedulerDriver
 from framework.terminal.console import aligned, console, number
+from framework.terminal.plan import describe_batch, describe_length
 
 _PLOT_WIDTH = 60
 _PLOT_HEIGHT = 5
@@ -51,13 +51,13 @@ def dry_run(jobs: Mapping[str, Job]) -> None:
                 if data_key not in sizes:
                     sizes[data_key] = _measure_data(stage, settings.seed)
                 batch_size, epoch_steps = sizes[data_key]
-                timeline = Timeline(Progress(), stage.duration, epoch_steps, batch_size)
+                timeline = Timeline(stage.duration, epoch_steps, batch_size)
                 plot = _plot(_learning_rates(stage, timeline), timeline)
             except ConfigError as error:
                 raise ConfigError(f"In the job {title}: {job.located(error)}") from error
             titles_by_plot.setdefault(plot, []).append(title)
             split = split_batch(batch_size, settings.accumulation, 0, data_ranks, least_microbatches)
-            rows[title] = f"batch {batch_arithmetic(split)}; {length(timeline, stage.duration)}"
+            rows[title] = f"batch {describe_batch(split)}; {describe_length(timeline)}"
 
     count = f"{len(jobs)} valid jobs" if len(jobs) > 1 else "1 valid job"
     console.print(f"{count}; nothing was trained or written\n{aligned(rows)}")

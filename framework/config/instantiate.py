@@ -16,14 +16,14 @@ from framework.config.job import Job
 from framework.config.stored import digest
 from framework.config.targets import Instantiator, Placeholder
 from framework.config.tree import ConfigTree, Key, dotted, get
+from framework.core.directives import check_bounds
 from framework.core.duration import Duration
 from framework.core.errors import ConfigError, require
 from framework.core.objective import Objective
 from framework.core.seeds import seed_everything
-from framework.core.timeline import Progress, Timeline
+from framework.core.timeline import Timeline
+from framework.engine.callback_list import check_callback
 from framework.engine.declarations import Build, Declaration
-from framework.engine.listeners import check_callback
-from framework.engine.live import check_bounds
 from framework.engine.settings import Invocation, Stage, by_name, check_seed
 from framework.optim import Schedule, TorchSchedule
 from framework.optim.groups import check_rules, construct
@@ -66,7 +66,7 @@ def _check_optimizer_and_schedule(stage: Stage) -> None:
     if isinstance(stage.scheduler, Schedule):
         lengths = [length for phase in stage.scheduler.named.values() for length in (phase.duration, phase.until)]
         if total.unit != "epochs" and not any("epoch" in str(length).lower() for length in lengths):
-            stage.scheduler.plan(Timeline(Progress(), total, None, 1))
+            stage.scheduler.plan(Timeline(total, None, 1))
     elif isinstance(stage.scheduler, TorchSchedule) and total.unit == "steps" and not stage.groups:
         optimizer = construct(stage.optimizer, [{"params": [torch.zeros(1, 1, requires_grad=True)]}])
         SchedulerDriver(stage.scheduler, [optimizer], Objective()).replay(int(total.amount))
@@ -107,7 +107,6 @@ class _RunnerBuilder:
             material=job.changes.material,
             group=job.group,
             rewind=job.rewind,
-            pause_at=job.pause_at,
         )
 
     def _check_section(self, node: Any, key: Key) -> None:

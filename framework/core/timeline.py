@@ -1,33 +1,50 @@
-"""How far a run has come, how far it goes, and what is due."""
+"""How long a stage of a run is, how far it has come, and when logging, evaluation and saving are due."""
 
 import math
-import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
 from fractions import Fraction
+from typing import Any, Protocol
 
+from framework.core.directives import Actions
 from framework.core.duration import Duration, Length
-from framework.core.errors import ConfigError
+from framework.core.errors import ConfigError, require
 
 
-@dataclass(slots=True)
-class Progress:
-    step: int = 0  # batches consumed
-    updates: int = 0
-    skipped: int = 0
-    examples: int = 0
-    tokens: float = 0  # summed loss weight
-    epoch: int = 0  # passes completed over the current data
-    cursor: int = 0  # examples consumed in this pass
-    stage: int = 0
-    stage_start: dict[str, float] = field(default_factory=lambda: {"step": 0, "tokens": 0, "epoch": 0, "cursor": 0})
+class StepCounts(Protocol):
+    """The work that a run has done."""
+
+    @property
+    def step(self) -> int:
+        """The steps completed."""
+
+    @property
+    def tokens(self) -> float:
+        """The sum of the steps' loss weights."""
+
+
+class DataPosition(Protocol):
+    """Where a run stands in its training data."""
+
+    epoch: int  # the passes completed
+    cursor: int  # the examples consumed in the current pass
+
+
+@dataclass
+class Position:
+    """A point in a run. It serves as both `StepCounts` and `DataPosition`."""
+
+    step: int = 0
+    tokens: float = 0
+    epoch: int = 0
+    cursor: int = 0
 
 
 @dataclass(frozen=True)
 class Span:
-    """An amount of one of the timeline's counters.
+    """An amount of one of the timeline's counters: `steps`, `data`, `tokens` or `epochs`.
 
-    `steps` counts batches. `data` counts batches of the configured size, so it equals `steps` until the
-    batch size is changed. `epochs` serves streams, whose length is unknown.
+    `data` counts batches of the configured size, so it equals `steps` until the batch size is changed. A length in
+    epochs becomes `data` where the dataset's length is known. `epochs` serves streams, whose length is not.
     """
 
     amount: Fraction
@@ -35,25 +52,44 @@ class Span:
 
     @property
     def unit(self) -> str:
+        """The counter as users know it."""
         return "steps" if self.counter == "data" else self.counter
 
 
 class Timeline:
-    """Measures one stage of a run."""
+    """Measures one stage of a run, which starts where `counts` and `data` stand now.
 
-    def __init__(self, progress: Progress, duration: Length, epoch_steps: int | None, batch_size: int):
-        self.progress, self.epoch_steps, self.batch_size = progress, epoch_steps, batch_size
-        self.began = time.monotonic()
+    Without those two, the timeline stays at the start, which is enough to plan a schedule.
+    """
+
+    def __init__(
+        self,
+        duration: Length,
+        epoch_steps: int | None,
+        batch_size: int,
+        counts: StepCounts | None = None,
+        data: DataPosition | None = None,
+    ):
+        self.epoch_steps = epoch_steps
+        self.batch_size = batch_size
+        self._counts = counts or Position()
+        self._data = data or Position()
+        self._start = Position(self._counts.step, self._counts.tokens, self._data.epoch, self._data.cursor)
+        # `fraction` may read the device. Another thread, such as the progress bar's, reads this copy instead.
+        self.last_fraction = 0.0
         self.set_duration(duration)
 
     def set_duration(self, duration: Length) -> None:
-        span = self.span(Duration.parse(duration, "duration", ("steps", "epochs", "tokens")))
+        """Give the stage another length. A part of a step is rounded up."""
+        self.duration = Duration.parse(duration, "duration", ("steps", "epochs", "tokens"))
+        span = self.span(self.duration)
         if span.counter == "epochs" and span.amount.denominator != 1:
             raise ConfigError(f"duration={duration} needs the length of the stream. Give it a __len__.")
         self.end = math.ceil(span.amount)
         self.total = Span(Fraction(self.end), span.counter)
 
     def span(self, duration: Duration) -> Span:
+        """Convert a duration, which may be in percent or in epochs, to an amount of one counter."""
         if duration.unit == "%":
             return Span(self.total.amount * duration.amount / 100, self.total.counter)
         if duration.unit == "epochs" and self.epoch_steps is not None:
@@ -61,46 +97,102 @@ class Timeline:
         return Span(duration.amount, duration.unit)
 
     def position(self, counter: str) -> float:
-        now, start = self.progress, self.progress.stage_start
+        """How far a counter has moved since the stage began."""
         if counter == "steps":
-            return now.step - start["step"]
-        if counter == "data":
-            return self._batches(now.epoch, now.cursor) - self._batches(start["epoch"], start["cursor"])
+            return self._counts.step - self._start.step
         if counter == "tokens":
-            return now.tokens - start["tokens"]
+            return self._counts.tokens - self._start.tokens
         if counter == "epochs":
-            return now.epoch - start["epoch"]
-        return time.monotonic() - self.began
+            return self._data.epoch - self._start.epoch
+        return self._batches_at(self._data) - self._batches_at(self._start)
 
-    def _batches(self, epoch: float, cursor: float) -> float:
+    def _batches_at(self, place: DataPosition) -> float:
         steps = self.epoch_steps or 0
         # A stream may outlast its own __len__. Only its real end completes the epoch.
-        return epoch * steps + min(cursor / self.batch_size, steps - 1)
-
-    @property
-    def finished(self) -> bool:
-        return self.position(self.total.counter) >= self.end
+        return place.epoch * steps + min(place.cursor / self.batch_size, steps - 1)
 
     @property
     def fraction(self) -> float:
-        return min(1.0, self.position(self.total.counter) / self.end)
+        """The share of the stage that is done, from 0 to 1."""
+        self.last_fraction = min(1.0, self.position(self.total.counter) / self.end)
+        return self.last_fraction
+
+    @property
+    def finished(self) -> bool:
+        """Whether the stage has reached its length."""
+        return self.fraction == 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"start": asdict(self._start)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._start = Position(**state["start"])
 
 
 class Interval:
-    """Comes due each time a counter passes a multiple of its length. It holds no state worth saving."""
+    """Comes due each time that a counter passes a multiple of `every`.
+
+    With None it never does, and neither with clock time, on which ranks would disagree. The next multiple follows
+    from the timeline, so there is no state to save.
+    """
 
     def __init__(self, every: Length | None, timeline: Timeline):
-        self.timeline, self.counter, self.length, self.next = timeline, "steps", 1.0, math.inf
-        if every is not None:
+        self.timeline = timeline
+        self.counter = "steps"
+        self.length = 1
+        self._next = math.inf
+        if every is not None and clock_seconds(every) is None:
             span = timeline.span(Duration.parse(every))
             self.counter = span.counter
-            self.length = float(span.amount if self.counter == "seconds" else math.ceil(span.amount))
+            self.length = math.ceil(span.amount)
             self.restart()
 
-    def due(self) -> bool:
-        return self.timeline.position(self.counter) >= self.next
+    def is_due(self) -> bool:
+        """Whether a multiple has been passed since the last restart."""
+        return self.timeline.position(self.counter) >= self._next
 
     def restart(self) -> None:
-        now = self.timeline.position(self.counter)
-        passed = now if self.counter == "seconds" else now // self.length * self.length
-        self.next = passed + self.length
+        """Wait for the next multiple."""
+        self._next = (self.timeline.position(self.counter) // self.length + 1) * self.length
+
+
+class Intervals:
+    """The intervals at which a stage logs, evaluates and saves."""
+
+    def __init__(self, timeline: Timeline, *, log: Length | None, evaluate: Length | None, save: Length | None):
+        self._timeline = timeline
+        self._lengths = (log, evaluate, save)
+        self._total: Span | None = None
+        self.follow_duration()
+
+    def follow_duration(self) -> None:
+        """Work the intervals out again if the stage's length has changed, because they may be shares of it."""
+        if self._total != self._timeline.total:
+            self._total = self._timeline.total
+            self._log, self._evaluate, self._save = (Interval(every, self._timeline) for every in self._lengths)
+
+    def any_due(self) -> bool:
+        """Whether an interval is due, or the stage has reached its end."""
+        return self._log.is_due() or self._evaluate.is_due() or self._save.is_due() or self._timeline.finished
+
+    def take_due(self) -> Actions:
+        """Say what is due, and restart those intervals."""
+        due = Actions(log=self._log.is_due(), evaluate=self._evaluate.is_due(), save=self._save.is_due())
+        for interval in (self._log, self._evaluate, self._save):
+            if interval.is_due():
+                interval.restart()
+        return due
+
+
+def clock_seconds(length: Length | None) -> float | None:
+    """The seconds in a length of clock time, such as `10min`. For any other length, None."""
+    if length is None:
+        return None
+    duration = Duration.parse(length)
+    return float(duration.amount) if duration.unit == "seconds" else None
+
+
+def require_repeatable_evaluation(evaluate_every: Length | None, user: str) -> None:
+    """Refuse evaluation by the clock on behalf of `user`, whose decisions a resumed run must repeat."""
+    by_clock = clock_seconds(evaluate_every) is not None
+    require(not by_clock, f"With {user}, evaluation affects the weights, so it cannot go by the clock.")

@@ -4,10 +4,13 @@ import math
 import pickle
 from collections.abc import Generator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
+
 from framework.core.errors import ConfigError
-from framework.core.timeline import Progress
+from framework.core.tensors import map_tensors
 from framework.data.accumulation import Accumulation
 from framework.data.batch_split import BatchSplit, StepBatch
 from framework.data.indexed import IndexedSource
@@ -15,77 +18,131 @@ from framework.data.spec import Data, is_stream
 from framework.data.streams import StreamSource
 from framework.distributed.world import World
 
+Batches = Generator[StepBatch, None, None]
+
 
 def open_source(
     dataset: Any, data: Data, seed: int, key: str, world: World, in_order: bool = False
 ) -> IndexedSource | StreamSource:
+    """The source of batches that suits a dataset. `key` names the dataset in errors."""
     if is_stream(dataset, key):
         return StreamSource(dataset, data, seed, key, world, in_order)
     return IndexedSource(dataset, data, seed, key)
 
 
-def split_batch(batch_size: int, accumulation: Accumulation, rank: int, ranks: int, least: int = 0) -> BatchSplit:
-    """`least` is the number of microbatches that a pipeline needs in every step."""
+def split_batch(
+    batch_size: int, accumulation: Accumulation, rank: int, ranks: int, min_microbatches: int = 0
+) -> BatchSplit:
+    """Divide a global batch among ranks and microbatches. A pipeline needs `min_microbatches` in every step."""
     share = math.ceil(batch_size / ranks)
-    count = max(min(accumulation.microbatches(share), share), least)
-    return BatchSplit(batch_size, count, rank, ranks, getattr(accumulation, "size", None), constant=least > 0)
+    count = max(min(accumulation.microbatches(share), share), min_microbatches)
+    largest = getattr(accumulation, "size", None)
+    return BatchSplit(batch_size, count, rank, ranks, largest, min_microbatches > 0)
 
 
 def eval_batches(
     dataset: Any, data: Data, training: BatchSplit, seed: int, key: str, world: World, in_order: bool = False
-) -> Generator[StepBatch, None, None]:
-    """Every example once, in index order, one microbatch to a rank at a time."""
+) -> Batches:
+    """Every example once, in index order. Each batch gives a rank one microbatch, by default of training's size."""
     size = data.eval_batch_size or training.micro_size
-    division = BatchSplit(size * training.ranks, 1, training.rank, training.ranks, size)
-    plain = replace(
-        data, batch_size=division.batch_size, shuffle=False, drop_last=False, balance=False, group_by_length=0
-    )
-    return open_source(dataset, plain, seed, key, world, in_order).steps(division, once=True)
+    split = BatchSplit(size * training.ranks, 1, training.rank, training.ranks, size)
+    plain = replace(data, batch_size=split.batch_size, shuffle=False, drop_last=False, balance=False, group_by_length=0)
+    return open_source(dataset, plain, seed, key, world, in_order).steps(split, once=True)
+
+
+def move_batch(batch: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
+    """Put a microbatch on the device, with its floating-point tensors in `dtype` if one is given."""
+    if dtype is None and device.type == "cpu":
+        return batch
+    return map_tensors(batch, partial(_move, device, dtype))
+
+
+def _move(device: torch.device, dtype: torch.dtype | None, item: Any) -> Any:
+    if not isinstance(item, torch.Tensor):
+        return item.to(device)
+    if device.type == "cuda" and item.is_cpu and not item.is_sparse:
+        item = item.pin_memory()  # A copy from any other memory makes the host wait.
+    item = item.to(device, non_blocking=True)
+    return item.to(dtype) if dtype and item.is_floating_point() else item
 
 
 class TrainLoader:
-    """Hands out training steps from wherever `progress` stands."""
+    """Hands out the training batches, and owns the position in the data.
 
-    def __init__(self, data: Data, division: BatchSplit, seed: int, progress: Progress, world: World):
-        self.data, self.division, self.progress = data, division, progress
+    The position moves only in `advance`, so a step that fails leaves it where the last completed step ended.
+
+    Attributes:
+        epoch: The passes completed over the data.
+        cursor: The examples consumed in the current pass.
+        split: How a full batch is divided among ranks and microbatches.
+    """
+
+    def __init__(self, data: Data, split: BatchSplit, seed: int, world: World):
+        self.data = data
+        self.split = split
         self.source = open_source(data.training_set(), data, seed, "data.train", world)
-        self._steps: Generator[StepBatch, None, None] | None = None
-        self._after: bytes | None = None  # a stream's state after the last step consumed
+        self.epoch = 0
+        self.cursor = 0
+        self._stream_state: bytes | None = None  # a stream's pickled state at that position
+        self._batches: Batches | None = None
 
-    def open(self) -> Generator[StepBatch, None, None]:
-        if self._steps is None:
-            state = self.state_dict()["stream"]
-            self._steps = self.source.steps(self.division, self.progress.epoch, self.progress.cursor, state)
-        return self._steps
+    @property
+    def epochs_done(self) -> float:
+        """The passes over the data, with the part of the current one where the data's length is known."""
+        return self.epoch + self.cursor / self.source.length if self.source.length else self.epoch
 
-    def next(self) -> StepBatch:
-        return next(self._steps or self.open())
+    def open(self) -> Batches:
+        """Prepare to read from the current position. This refuses a stream that cannot go on from there."""
+        if self._batches is None:
+            self._batches = self.source.steps(self.split, self.epoch, self.cursor, self._unpickled_state())
+        return self._batches
 
-    def consumed(self, step: StepBatch) -> None:
-        progress = self.progress
-        progress.examples += step.size
-        if step.last:
-            progress.epoch, progress.cursor, self._after = progress.epoch + 1, 0, None
+    def fetch(self) -> StepBatch | Exception:
+        """The next batch, or the error that reading it raised.
+
+        The error is returned, because the step must still tell the other ranks of it.
+        """
+        try:
+            return next(self._batches or self.open())
+        except Exception as error:
+            return error
+
+    def advance(self, batch: StepBatch) -> None:
+        """Move past a batch whose step is complete."""
+        if batch.last:
+            self.epoch += 1
+            self.cursor = 0
+            self._stream_state = None
         else:
-            progress.cursor, self._after = progress.cursor + step.size, step.state
+            self.cursor += batch.size
+            self._stream_state = batch.state
 
-    def redivide(self, division: BatchSplit) -> None:
-        if division != self.division:
+    def set_split(self, split: BatchSplit) -> None:
+        """Divide the batches from the current position on in another way."""
+        if split != self.split:
             self.close()
-            self.division = division
+            self.split = split
 
     def close(self) -> None:
-        if self._steps:
-            self._steps.close()
-        self._steps = None
+        """Stop any workers. The next `fetch` starts again from the current position."""
+        if self._batches:
+            self._batches.close()
+        self._batches = None
+
+    def _unpickled_state(self) -> Any:
+        return pickle.loads(self._stream_state) if self._stream_state else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"length": self.source.length, "stream": pickle.loads(self._after) if self._after else None}
+        per_rank = {"length": self.source.length, "stream": self._unpickled_state()}
+        return {"epoch": self.epoch, "cursor": self.cursor, "per_rank": per_rank}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["length"] != self.source.length:
+        per_rank = state["per_rank"]
+        if per_rank["length"] != self.source.length:
             raise ConfigError(
-                f"data.train had {state['length']} examples when the run was saved, and now has "
+                f"data.train had {per_rank['length']} examples when the run was saved, and now has "
                 f"{self.source.length}. For other data, start a new run with source=DIR."
             )
-        self._after = pickle.dumps(state["stream"]) if state["stream"] else None
+        self.epoch = state["epoch"]
+        self.cursor = state["cursor"]
+        self._stream_state = pickle.dumps(per_rank["stream"]) if per_rank["stream"] else None

@@ -1,1 +1,1 @@
-"""The parts of the loop, which join the layers below: building a run, its update, and what follows a step."""
+"""The parts that the loop in `framework.runner` calls. Each owns one piece of a run's state."""

@@ -1,149 +1,102 @@
-"""Building a run, in order: seed, model, parallelise, load weights, optimizer, data, restore."""
+"""What every mode does first: build the model under the seed, put it on the ranks, load weights and make the data."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-import torch
 from torch import nn
 
 from framework.checkpoint.reader import Checkpoint
 from framework.core.catalog import Catalog
 from framework.core.errors import require
+from framework.core.loss import Task
 from framework.core.objective import Objective
-from framework.core.seeds import derive, seed_everything
-from framework.core.timeline import Progress, Timeline
-from framework.data import AutoAccumulation, Data
-from framework.data.loader import TrainLoader
+from framework.core.seeds import seed_everything
+from framework.data import Data
 from framework.data.text import characters
 from framework.distributed.world import World
-from framework.engine.ledger import Ledger
-from framework.engine.listeners import Listeners
-from framework.engine.live import Live
-from framework.engine.logbook import Logbook
-from framework.engine.run import Run
 from framework.engine.settings import Settings
-from framework.engine.state import restore
-from framework.engine.weights import load_source
-from framework.optim.gradients import Gradients
-from framework.optim.groups import build_groups
-from framework.optim.learning_rates import LearningRates
-from framework.optim.optimizers import Optimizers
+from framework.engine.stages import StageConfig
+from framework.engine.weights import LoadedSource, load_source
 from framework.optim.precision import DTYPES
 from framework.parallel.parallelize import parallelize
+from framework.parallel.strategy import ParallelStrategy
+from framework.rundir.directory import RunDir
 
 
-def build(
-    settings: Settings, world: World, directory: Path, saved: Checkpoint | None = None, *, train: bool = True
-) -> Run:
+@dataclass(frozen=True)
+class Experiment:
+    """The user's objects, made and in place."""
+
+    strategy: ParallelStrategy  # It holds the model.
+    catalog: Catalog
+    objective: Objective
+    stages: list[StageConfig]
+    source: str | None  # words that say which weights were loaded
+    characters: str | None  # what the token numbers stand for, where the data is text
+
+
+def build_experiment(settings: Settings, world: World, run_dir: RunDir, saved: Checkpoint | None = None) -> Experiment:
+    """Make the user's objects. The source is not loaded if `saved`, the checkpoint to resume, has all the weights."""
     settings.check_layout(world.size)
-    precision = settings.precision
-    seed_everything(settings.seed)
-    gradient_dtype = DTYPES[precision.gradients] if precision.gradients else None
-    layout = parallelize(settings.model, world, settings.parallel, precision.prepare, gradient_dtype, settings.compile)
-    if not any(module.training for module in layout.model.modules()):  # as pretrained models arrive
-        layout.model.train()
-    catalog = Catalog(layout.model)
+    strategy = _build_model(settings, world)
+    catalog = Catalog(strategy.model)
     objective = Objective(settings.objective) if isinstance(settings.objective, str) else settings.objective
-    trainable = {entry.name for entry in catalog if entry.parameter.requires_grad}
-    stages = settings.full_stages()
-    run = Run(
-        settings, world, directory, layout, catalog, objective, stages, precision.loss_scale(world.device), trainable
-    )
-    run.listeners, run.logbook, run.ledger, run.live = Listeners(run), Logbook(run), Ledger(run), Live(run)
 
+    source = LoadedSource()
     if saved is None or saved.shared()["omitted"]:
-        load_source(run)
-    made: dict[int, Data] = {}
-    for stage in stages:
+        source = load_source(strategy.model, settings, world, run_dir)
+
+    stages = []
+    made: dict[int, Data] = {}  # Stages that share their data setting share the object too.
+    for stage in settings.full_stages():
         if id(stage.data) not in made:
             made[id(stage.data)] = make_data(stage.data, settings.seed)
+        _place_task(stage.task, settings, world)
         stage.data = made[id(stage.data)]
-        _place_task(stage.task, run)
-    trained_on = saved.shared().get("characters") if saved else run.characters
-    run.characters = characters(made.values())
+        stages.append(StageConfig(**vars(stage)))
+
+    in_data = characters(made.values())
+    in_weights = saved.shared().get("characters") if saved else source.characters
     require(
-        None in (trained_on, run.characters) or trained_on == run.characters,
+        None in (in_weights, in_data) or in_weights == in_data,
         "The weights were trained on a text with other characters, so the tokens would change their meaning. "
-        f"Set data.vocabulary to a file with exactly these: {str(trained_on)[:200]!r}",
+        f"Set data.vocabulary to a file with exactly these: {str(in_weights)[:200]!r}",
     )
-    if not train:
-        run.stage = stages[-1]
-        run.data = run.stage.data  # type: ignore[assignment]
-        return run
-
-    # Each stage is entered once now, so that none turns out to be wrong hours later.
-    first = saved.shared()["progress"]["stage"] if saved else 0
-    require(first < len(stages), f"The run was saved in stage {first + 1}, but now has {len(stages)}.")
-    for number in [*range(first + 1, len(stages)), first]:
-        enter_stage(run, number)
-    if saved:
-        restore(run, saved)
-    run.feed.open()
-    return run
+    return Experiment(strategy, catalog, objective, stages, source.description, in_data)
 
 
-def make_data(source: Any, seed: int) -> Data:
-    if not isinstance(source, Data):
-        require(callable(source), "data must be a framework.Data, such as Data(train=dataset, batch_size=32).")
-        seed_everything(seed)
-        source = source()
-        require(isinstance(source, Data), f"data must be a framework.Data, not {type(source).__name__}.")
-    return source
+def _build_model(settings: Settings, world: World) -> ParallelStrategy:
+    precision = settings.precision
+    gradient_dtype = DTYPES[precision.gradients] if precision.gradients else None
+    seed_everything(settings.seed)
+    strategy = parallelize(
+        settings.model, world, settings.parallel, precision.prepare, gradient_dtype, settings.compile
+    )
+    # Pretrained models arrive wholly in eval mode, and would train without dropout. A mix of modes is taken as meant.
+    if not any(module.training for module in strategy.model.modules()):
+        strategy.model.train()
+    return strategy
 
 
-def _place_task(task: Any, run: Run) -> None:
+def make_data(source: Data | Callable[[], Data] | None, seed: int) -> Data:
+    """The `data` setting as an object. A function is called under the seed."""
+    if isinstance(source, Data):
+        return source
+    require(callable(source), "data must be a framework.Data, such as Data(train=dataset, batch_size=32).")
+    assert source is not None
+    seed_everything(seed)
+    data = source()
+    require(isinstance(data, Data), f"data must be a framework.Data, not {type(data).__name__}.")
+    return data
+
+
+def _place_task(task: Task | None, settings: Settings, world: World) -> None:
     if isinstance(task, nn.Module):
-        own = [name for name, parameter in task.named_parameters() if parameter.requires_grad]
+        trainable = [name for name, parameter in task.named_parameters() if parameter.requires_grad]
+        names = ", ".join(trainable[:3])
         require(
-            not own,
-            f"The task has trainable parameters ({', '.join(own[:3])}). Move them into the model, or freeze them.",
+            not trainable,
+            f"The task has trainable parameters ({names}). Move them into the model, or freeze them.",
         )
-    if hasattr(task, "to"):
-        task.to(run.world.device, run.settings.precision.input_dtype)
-
-
-def enter_stage(run: Run, number: int) -> None:
-    settings, world, progress, stage = run.settings, run.world, run.progress, run.stages[number]
-    frozen = set(run.catalog.select(stage.freeze, "freeze"))
-    for entry in run.catalog:
-        entry.parameter.requires_grad_(entry.name in run.trainable and entry not in frozen)
-    assert stage.optimizer is not None and isinstance(stage.data, Data)
-    groups = build_groups(run.catalog, stage.optimizer, stage.groups or {})
-    run.layout.begin_stage(overlap=not isinstance(settings.accumulation, AutoAccumulation))
-    wide = any(entry.parameter.dtype == torch.float64 for entry in run.catalog)
-    run.optimizers = Optimizers(groups, world.device)
-    run.gradients = Gradients(groups, world, torch.float64 if wide else torch.float32, run.layout.counts)
-
-    if getattr(run, "data", None) is not stage.data:
-        run.data = stage.data
-        # Data that an earlier stage has already been through comes in another order.
-        spell = next(
-            n for n in range(number + 1) if all(each.data is stage.data for each in run.stages[n : number + 1])
-        )
-        seed = derive(settings.seed, "stage", spell) if spell else settings.seed
-        if hasattr(run, "feed"):
-            run.feed.close()
-        run.feed = TrainLoader(run.data, run.division(), seed, progress, world)
-        progress.epoch = progress.cursor = 0
-    run.stage, progress.stage = stage, number
-    run.timeline = Timeline(progress, stage.duration, run.feed.source.epoch_steps, run.data.batch_size)
-    run.rates = LearningRates(stage.scheduler, run.optimizers, run.timeline, run.objective, world.device)
-    if run.rates.driven and run.rates.driven.on_plateau:
-        run.require_repeatable_evaluation("scheduler=plateau")
-        require(
-            run.data.named("val") or not run.objective.metric.startswith("val/"),
-            f"scheduler=plateau watches {run.objective.metric}, but data.val is not set.",
-        )
-
-
-def next_stage(run: Run) -> None:
-    """Parameters keep their optimizer's state, as long as they keep that kind of optimizer."""
-    progress: Progress = run.progress
-    carried, watched = run.optimizers.by_parameter(), run.data.val
-    run.live.end_stage()
-    enter_stage(run, progress.stage + 1)
-    progress.stage_start = {name: getattr(progress, name) for name in progress.stage_start}
-    run.optimizers.load_by_parameter(carried)
-    run.live.apply()
-    if run.data.val is not watched:  # scores on other data cannot be compared
-        run.best = None
+    if to := getattr(task, "to", None):
+        to(world.device, settings.precision.input_dtype)

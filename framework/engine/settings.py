@@ -31,21 +31,21 @@ from framework.engine.declarations import (
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
-    from torch.optim.lr_scheduler import LRScheduler
 
     from framework.checkpoint.keys import Rule
     from framework.core.catalog import Patterns
     from framework.data import Data
     from framework.data.accumulation import Accumulation
     from framework.distributed.garbage import AutoGC, ManualGC
-    from framework.optim import Precision, Schedule, TorchSchedule
+    from framework.engine.events import Callback
+    from framework.engine.train_step import StepFunction
+    from framework.optim import Precision
     from framework.optim.gradients import Clipping
     from framework.optim.groups import Factory, Rules
+    from framework.optim.learning_rates import Scheduler
     from framework.parallel import Parallel
     from framework.parallel.parallelize import Model
     from framework.trackers import Tracker
-
-    Scheduler = Schedule | TorchSchedule | LRScheduler | Callable[..., LRScheduler]
 
 _WHICH_EXAMPLES = ("train", "val", "limit", "shuffle", "group_by_length")  # the keys of `data` that decide this
 _HOW_LOADED = ("workers", "balance", "eval_batch_size")
@@ -191,7 +191,6 @@ class Invocation:
     material: Sequence[str] = ()  # the changed keys that bear on the result
     group: str | None = None  # the name of the sweep that the run belongs to
     rewind: int | None = None  # the step whose checkpoint to continue from, in place of the newest
-    pause_at: int | None = None  # the step after which the run saves and ends, to be continued later
 
 
 @settings_class
@@ -223,7 +222,7 @@ class Settings:
         trackers: Where metrics go besides metrics.jsonl, as a list or a mapping by name of objects such as those in
             `framework.trackers`. By default they go to TensorBoard.
         callbacks: Objects with `on_EVENT` methods, such as those in `framework.callbacks`, as a list or a mapping by
-            name.
+            name. `framework.Callback` lists the methods.
         stages: A mapping of names to `framework.Stage`, for a run in parts. Their durations replace `duration`.
         step: A function `step(update)` for methods that make several updates from one batch. Each call of
             `update(task, only=patterns, name=name)` makes one.
@@ -323,7 +322,7 @@ class Settings:
         check=_an_object("[framework.trackers.TensorBoard()]"),
         on_resume=NEUTRAL,
     )
-    callbacks: Mapping[str, Any] | Sequence[Any] = setting(
+    callbacks: "Mapping[str, Callback | object] | Sequence[Callback | object]" = setting(
         default=(),
         build=Build.NAMED_OBJECTS,
         config_group=True,
@@ -335,7 +334,7 @@ class Settings:
         check=_check_stages,
         subkeys={f"*.data.{key}": REFUSED for key in _WHICH_EXAMPLES},
     )
-    step: Callable[[Any], None] | None = setting(default=None, build=Build.FUNCTION)
+    step: "StepFunction | None" = setting(default=None, build=Build.FUNCTION)
     predict: Predict | None = setting(default=None, build=Build.FUNCTION)
     directory: str | Path | None = setting(default=None, in_config=False)
     seed: int = setting(default=0, check=check_seed, on_resume=REFUSED)

@@ -1,10 +1,12 @@
-"""The learning rates in use: base × schedule × live scale."""
+"""The learning rate of each group at each update: its base rate × the schedule × the live `lr_scale`."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from framework.core.errors import require
 from framework.core.objective import Objective
@@ -13,130 +15,199 @@ from framework.optim.optimizers import Optimizers
 from framework.optim.schedule import Curve, Schedule
 from framework.optim.torch_schedule import SchedulerDriver, TorchSchedule
 
-WINDOW = 1024  # the most steps between two reads of the device
+TABLE_ROWS = 1024
+
+Scheduler = Schedule | TorchSchedule | LRScheduler | Callable[..., LRScheduler]
+
+
+class ScheduleClock(Protocol):
+    """Keeps the position in the schedule, which only applied updates move."""
+
+    @property
+    def schedule_clock(self) -> float:
+        """The position, in steps or in tokens. Reading it waits for the device."""
+
+    def set_schedule_clock(self, position: float) -> None:
+        """Move the position."""
 
 
 class LearningRates:
-    """The schedule follows updates applied, and only the device knows at once whether one was.
+    """Gives each update its learning rates, under a phase schedule or a torch scheduler.
 
-    So the coming rates of a phase schedule lie in a table on the device, and a counter there picks the
-    row. The host's `clock` catches up when the steps are settled.
+    A skipped update does not advance the schedule, and only the device knows at once whether one was skipped. So
+    that the host need not wait to find out, the coming rates of a schedule in steps lie in a table on the device,
+    and a counter there picks the row. Other schedules read the clock whenever they need it.
+
+    Attributes:
+        driver: What steps a torch scheduler, which writes the groups' base rates. None under a phase schedule.
+        scales: Each group's live `lr_scale`.
+        pace: How many steps of the schedule one update takes. It is above 1 once the batch has grown.
     """
 
     def __init__(
-        self, schedule: Any, optimizers: Optimizers, timeline: Timeline, objective: Objective, device: torch.device
+        self,
+        schedule: Scheduler,
+        optimizers: Optimizers,
+        timeline: Timeline,
+        clock: ScheduleClock,
+        objective: Objective,
+        device: torch.device,
     ):
-        if not isinstance(schedule, Schedule | TorchSchedule):
-            schedule = TorchSchedule(schedule)
-        self.schedule, self.groups, self.timeline, self.device = schedule, optimizers.groups, timeline, device
-        self.by_epoch = schedule.step_on == "epoch"
-        self.driven = (
-            SchedulerDriver(schedule, optimizers.members, objective) if isinstance(schedule, TorchSchedule) else None
-        )
-        self.curve = Curve([], 1.0, "steps")
-        self.clock = 0.0
-        self.held = 0.0  # with step_on epoch, the clock when this epoch began
-        self.pace = 1.0  # how far an update moves the clock; above 1 once the batch has grown
-        self.scales = [1.0] * len(self.groups)
-        dtype = torch.float32 if device.type == "cuda" else torch.float64
-        self._row = torch.zeros(1, len(self.groups), dtype=dtype, device=device)
-        self._cells = self._row[0].unbind()
-        self._offset = torch.zeros(1, dtype=torch.int64, device=device)
-        self._table, self._left = self._row, 0
+        self.schedule = schedule if isinstance(schedule, Schedule | TorchSchedule) else TorchSchedule(schedule)
+        self.driver: SchedulerDriver | None = None
+        if isinstance(self.schedule, TorchSchedule):
+            self.driver = SchedulerDriver(self.schedule, optimizers.members, objective)
+        self.scales = [1.0] * len(optimizers.groups)
+        self.pace = 1.0
+        self._groups = optimizers.groups
+        self._timeline = timeline
+        self._clock = clock
+        self._by_epoch = self.schedule.step_on == "epoch"
+        self._epoch_position = 0.0  # With step_on=epoch, the schedule stays here for the whole epoch.
+        self._curve = Curve([], 1.0, "steps")
+        self._table = _DeviceTable(len(self._groups), device)
+        self._last: Sequence[float] | None = (0,)  # None while only the table knows
         self.plan()
 
     def plan(self) -> None:
-        """Lay the schedule over the run, whose length may have changed."""
-        if self.driven:
-            self.driven.replay(self._length())
+        """Lay the schedule over the stage, whose length may have changed."""
+        if self.driver:
+            self.driver.replay(self._scheduler_steps())
+        elif isinstance(self.schedule, Schedule):
+            self._curve = self.schedule.plan(self._timeline)
+        require(not self._by_epoch or self._curve.unit != "tokens", "A schedule in tokens cannot step by epoch.")
+        self._uses_table = bool(self._curve.segments) and self._curve.unit == "steps" and not self._by_epoch
+        self._table.discard()
+
+    def _scheduler_steps(self) -> int | None:
+        """How often a torch scheduler will be stepped in this stage, if that is known."""
+        timeline = self._timeline
+        if not self._by_epoch:
+            return timeline.end if timeline.total.unit == "steps" else None
+        if timeline.total.unit == "steps" and timeline.epoch_steps:
+            return math.ceil(timeline.total.amount / timeline.epoch_steps)
+        return timeline.end if timeline.total.unit == "epochs" else None
+
+    def set_scales(self, scales: list[float], pace: float) -> None:
+        """Change `scales` and `pace` from the next update on."""
+        self.scales = scales
+        self.pace = pace
+        self._table.discard()
+
+    def next(self) -> Sequence[float | Tensor]:
+        """Each group's rate for the coming step, as a number or as a scalar on the device."""
+        if self._uses_table:
+            if self._table.rows_left == 0:
+                self._table.fill(self._coming_multipliers(), self._base_rates())
+            self._last = None
+            return self._table.next()
+        multiplier = self._curve.final
+        if self._curve.segments:
+            multiplier = self._curve(self._epoch_position if self._by_epoch else self._clock.schedule_clock)
+        self._last = [base * multiplier for base in self._base_rates()]
+        return self._last
+
+    def _base_rates(self) -> list[float]:
+        return [float(group.settings["lr"] or 0) * scale for group, scale in zip(self._groups, self.scales)]
+
+    def _coming_multipliers(self) -> list[float]:
+        multipliers = []
+        position = self._clock.schedule_clock
+        for _ in range(TABLE_ROWS):
+            multipliers.append(self._curve(position))
+            position += self.pace
+        return multipliers
+
+    @property
+    def last(self) -> tuple[float, ...]:
+        """Each group's rate in the most recent step. Reading it may wait for the device."""
+        return tuple(self._table.current() if self._last is None else self._last)
+
+    def advance_if(self, applied: Tensor) -> float | None:
+        """Let the schedule advance if this update was applied.
+
+        Returns:
+            What the clock then gains, or None if it gains the update's loss weight.
+        """
+        self._table.advance_if(applied)
+        return None if self._curve.unit == "tokens" else self.pace
+
+    def end_step(self, ends_epoch: bool) -> None:
+        """Step a torch scheduler, or a schedule that moves once an epoch."""
+        if self._by_epoch:
+            if ends_epoch:
+                self._end_epoch()
+        elif self.driver and not self.driver.on_plateau:
+            while self.driver.steps + 1 <= self._clock.schedule_clock:
+                self.driver.advance()
+
+    def _end_epoch(self) -> None:
+        if self._curve.unit == "epochs":
+            self._epoch_position += 1
         else:
-            self.curve = self.schedule.plan(self.timeline)
-        require(not self.by_epoch or self.curve.unit != "tokens", "A schedule in tokens cannot step by epoch.")
-        self._tabled = bool(self.curve.segments) and self.curve.unit == "steps" and not self.by_epoch
-        self.refresh()
-
-    def _length(self) -> int | None:
-        total, epoch_steps = self.timeline.total, self.timeline.epoch_steps
-        if not self.by_epoch:
-            return self.timeline.end if total.unit == "steps" else None
-        if total.unit == "steps" and epoch_steps:
-            return math.ceil(total.amount / epoch_steps)
-        return self.timeline.end if total.unit == "epochs" else None
-
-    @property
-    def needs_host(self) -> bool:
-        """Whether each step must be settled before the next."""
-        if self.driven:
-            return not self.by_epoch and not self.driven.on_plateau
-        return self.curve.unit == "tokens"
-
-    @property
-    def exhausted(self) -> bool:
-        """Whether the steps so far must be settled before the next, to fill the table again."""
-        return self._tabled and self._left == 0
-
-    def refresh(self) -> None:
-        """Discard the table. All steps must be settled."""
-        self._left = 0
-
-    def _bases(self) -> list[float]:
-        return [float(group.settings["lr"] or 0) * scale for group, scale in zip(self.groups, self.scales)]
-
-    def now(self) -> list[float]:
-        """The rates of the first update that is not yet settled."""
-        multiplier = self.curve(self.held if self.by_epoch else self.clock)
-        return [base * multiplier for base in self._bases()]
-
-    def next(self) -> Any:
-        """The rates for the coming update, as numbers or as tensors on the device."""
-        if not self._tabled:
-            return self.now()
-        if self._left == 0:
-            multipliers, clock = [], self.clock
-            for _ in range(WINDOW):
-                multipliers.append(self.curve(clock))
-                clock += self.pace
-            table = torch.tensor(multipliers, dtype=torch.float64)[:, None] * torch.tensor(
-                self._bases(), dtype=torch.float64
-            )
-            self._table, self._left = table.to(self._row, non_blocking=True), WINDOW
-            self._offset.zero_()
-        self._left -= 1
-        torch.index_select(self._table, 0, self._offset, out=self._row)
-        return self._cells
-
-    def count(self, applied: Tensor) -> None:
-        if self._tabled:
-            self._offset.add_(applied)
-
-    def advance(self, weight: float) -> None:
-        """An update turned out to be applied."""
-        self.clock += weight if self.curve.unit == "tokens" else self.pace
-        if self.driven and not self.by_epoch:
-            while self.driven.steps + 1 <= self.clock:
-                self.driven.advance()
-
-    def end_epoch(self) -> None:
-        """With step_on epoch. All steps must be settled."""
-        self.held = self.held + 1 if self.curve.unit == "epochs" else self.clock
-        if self.driven:
-            self.driven.advance()
+            self._epoch_position = self._clock.schedule_clock
+        if self.driver:
+            self.driver.advance()
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"clock": self.clock, "held": self.held, "unit": self.curve.unit}
-        return state | {"scores": self.driven.scores if self.driven else [], "batch_size": self.timeline.batch_size}
+        return {
+            "clock": self._clock.schedule_clock,
+            "held": self._epoch_position,
+            "unit": self._curve.unit,
+            "scores": self.driver.scores if self.driver else [],
+            "batch_size": self._timeline.batch_size,
+            "last": self.last,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # In a run of epochs, a step at another batch size is another share of the run.
-        in_epochs = self.timeline.total.counter == "data" and self.curve.unit == "steps"
-        stretch = state["batch_size"] / self.timeline.batch_size if in_epochs else 1
-        self.clock, self.held = state["clock"] * stretch, state["held"] * stretch
-        if state["unit"] != self.curve.unit:
-            self.clock = self.held = self.timeline.position(self.curve.unit)
-        if self.driven:
-            progress = self.timeline.progress
-            self.driven.steps = (
-                progress.epoch - int(progress.stage_start["epoch"]) if self.by_epoch else int(self.clock)
-            )
-            self.driven.scores = state["scores"]
+        # In a stage whose length is in epochs, a step at another batch size is another share of the stage.
+        in_epochs = self._timeline.total.counter == "data" and self._curve.unit == "steps"
+        stretch = state["batch_size"] / self._timeline.batch_size if in_epochs else 1
+        position = state["clock"] * stretch
+        self._epoch_position = state["held"] * stretch
+        if state["unit"] != self._curve.unit:
+            position = self._epoch_position = self._timeline.position(self._curve.unit)
+        self._clock.set_schedule_clock(position)
+        if self.driver:
+            self.driver.steps = int(self._timeline.position("epochs") if self._by_epoch else position)
+            self.driver.scores = state["scores"]
+        self._last = state["last"]
         self.plan()
+
+
+class _DeviceTable:
+    """Learning rates on the device, with a row for each coming update and a column for each group."""
+
+    def __init__(self, groups: int, device: torch.device):
+        dtype = torch.float32 if device.type == "cuda" else torch.float64  # what the fused kernels take
+        self.rows_left = 0
+        self._row = torch.zeros(1, groups, dtype=dtype, device=device)
+        self._cells = self._row[0].unbind()
+        self._index = torch.zeros(1, dtype=torch.int64, device=device)
+        self._applied: Tensor | None = None
+
+    def fill(self, multipliers: list[float], base_rates: list[float]) -> None:
+        columns = torch.tensor(base_rates, dtype=torch.float64)
+        self._on_host = torch.tensor(multipliers, dtype=torch.float64)[:, None] * columns
+        self._on_device = self._on_host.to(self._row, non_blocking=True)
+        self.rows_left = len(multipliers)
+        self._index.zero_()
+        self._applied = None
+
+    def discard(self) -> None:
+        self.rows_left = 0
+
+    def advance_if(self, applied: Tensor) -> None:
+        # The index moves only in `next`, so that `current` can still tell which row was used.
+        self._applied = applied
+
+    def next(self) -> Sequence[Tensor]:
+        if self._applied is not None:
+            self._index.add_(self._applied)
+            self._applied = None
+        self.rows_left -= 1
+        torch.index_select(self._on_device, 0, self._index, out=self._row)
+        return self._cells
+
+    def current(self) -> list[float]:
+        return self._on_host[int(self._index)].tolist()

@@ -10,13 +10,14 @@ from pathlib import Path
 from rich.console import Console
 
 from framework.core.secrets import scrub
+from framework.rundir.directory import RunDir
 from framework.rundir.result import Result
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 _LOGGERS = ("framework", "experiments")
-FILE_ONLY = {"file_only": True}
+FILE_ONLY = {"file_only": True}  # As `extra`, it keeps a message off the terminal.
 
 
 class _ToTerminal(logging.Handler):
@@ -42,50 +43,61 @@ class _Scrubbed(logging.Formatter):
 
 
 @contextmanager
-def logging_to(directory: Path | None) -> Iterator[None]:
-    """Send the framework's and the experiment's messages to the terminal and run.log, or with None nowhere."""
+def logging_to(log_file: Path | None) -> Iterator[None]:
+    """Send the framework's and the experiment's messages to the terminal and a file, or with None nowhere."""
     handlers: list[logging.Handler] = [logging.NullHandler()]
-    if directory:
-        handlers = [_ToTerminal(), _ToFile(directory / "run.log", encoding="utf-8", delay=True)]
-        handlers[1].setFormatter(_Scrubbed("%(asctime)s %(levelname)s %(message)s"))
+    if log_file:
+        to_file = _ToFile(log_file, encoding="utf-8", delay=True)
+        to_file.setFormatter(_Scrubbed("%(asctime)s %(levelname)s %(message)s"))
+        handlers = [_ToTerminal(), to_file]
     loggers = [logging.getLogger(name) for name in _LOGGERS]
-    before = [(logger.handlers, logger.propagate) for logger in loggers]
+    before = [(logger.handlers, logger.propagate, logger.level) for logger in loggers]
     for logger in loggers:
-        logger.handlers, logger.propagate = [*logger.handlers, *handlers], False
+        logger.handlers = [*logger.handlers, *handlers]
+        logger.propagate = False
         logger.setLevel(logger.level or logging.INFO)
     try:
         yield
     finally:
-        for logger, (own, propagate) in zip(loggers, before):
-            logger.handlers, logger.propagate = own, propagate
+        for logger, (own_handlers, propagate, level) in zip(loggers, before):
+            logger.handlers = own_handlers
+            logger.propagate = propagate
+            logger.setLevel(level)
         for handler in handlers:
-            with suppress(OSError):  # on a full disk, this would hide the error that ended the run
+            with suppress(OSError):  # On a full disk, this would hide the error that ended the run.
                 handler.close()
 
 
 def number(value: float | None) -> str:
-    if value is None:  # as a non-finite number comes back from JSON
+    """A metric in a few digits. None is how a value that is not finite comes back from JSON."""
+    if value is None:
         return "nan"
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
 def listing(values: Mapping[str, float]) -> str:
+    """Metrics with their names, on one line."""
     return "  ".join(f"{name} {number(value)}" for name, value in values.items())
 
 
 def clock(seconds: float) -> str:
+    """A length of time, such as `12.5 s` or `1:02:03`."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{seconds:.1f} s" if seconds < 60 else f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
 
 
 def aligned(rows: Mapping[str, str]) -> str:
+    """Labels and texts as two indented columns."""
     width = max(map(len, rows))
     return "\n".join(f"  {label:<{width}}  {text}" for label, text in rows.items())
 
 
 def summary(result: Result) -> str:
+    """The lines that close a run: how it ended, its scores, and how to continue it."""
     title = f"{result.status.capitalize()} at step {result.step:,}" if result.step else result.status.capitalize()
-    title += f" after {clock(result.seconds)}" + (f": {result.reason}" if result.reason else "")
+    title += f" after {clock(result.seconds)}"
+    if result.reason:
+        title += f": {result.reason}"
     rows = {
         name: number(value)
         for name, value in result.metrics.items()
@@ -100,6 +112,6 @@ def summary(result: Result) -> str:
     rows["directory"] = str(result.directory)
     if result.status == "interrupted":
         command = f"python -m framework.run {shlex.quote(f'resume={result.directory}')}"
-        stored = (result.directory / "config.yaml").exists()
+        stored = RunDir(result.directory).config.exists()
         rows["continue"] = command if stored else "call run() again, with this directory"
     return f"{title}\n{aligned(rows)}"

@@ -3,8 +3,9 @@
 import logging
 import math
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Protocol
 
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -15,54 +16,64 @@ from framework.core.timeline import Timeline
 from framework.terminal.console import FILE_ONLY, clock, console, listing, number
 
 log = logging.getLogger(__name__)
-_QUIET_SECONDS = 5  # between plain lines about training
+_QUIET_SECONDS = 5  # between two plain lines about training
+
+
+class Counts(Protocol):
+    """The counts that the bar's thread may read at any moment."""
+
+    step: int
+    examples: int
 
 
 class ProgressDisplay:
-    """The bar reads the run's counters when it is drawn, so a step does nothing for it."""
+    """Shows how training goes. The bar reads the counts when it is drawn, so a step does nothing for it."""
 
-    def __init__(self, timeline: Timeline, shown: bool):
-        self.latest: Mapping[str, float] = {}
-        self._said = -math.inf
-        self.follow(timeline)
-        self._live = Live(console=console, get_renderable=self._bar, refresh_per_second=4, transient=True)
-        if shown and console.is_terminal:
-            self._live.start()
+    def __init__(self, counts: Counts):
+        self._counts = counts
+        self._metrics: Mapping[str, float] = {}
+        self._last_line_at = -math.inf
 
     def follow(self, timeline: Timeline) -> None:
-        self._start = (time.monotonic(), timeline.progress.examples, timeline.fraction)
-        self.timeline = timeline
+        """Measure the speed and the time left over this stage, from now on."""
+        self._began = time.monotonic()
+        self._examples_before = self._counts.examples
+        self._fraction_before = timeline.fraction
+        self._timeline = timeline
 
-    def _status(self) -> str:
-        began, examples, fraction = self._start
-        progress, done = self.timeline.progress, self.timeline.fraction
-        elapsed = max(time.monotonic() - began, 1e-9)
-        parts = [f"step {progress.step:,} ({done:.0%})"]
-        parts += [
-            f"{label} {number(self.latest[key])}"
-            for label, key in (("loss", "train/loss"), ("lr", "lr"))
-            if key in self.latest
-        ]
-        rate = (progress.examples - examples) / elapsed
-        parts.append(f"{rate:,.{0 if rate >= 100 else 1}f} examples/s")
-        if fraction < done < 1:
-            parts.append(f"{clock(elapsed * (1 - done) / (done - fraction))} left")
-        return "  ".join(parts)
+    @contextmanager
+    def shown(self, on_this_rank: bool) -> Iterator[None]:
+        """Draw the bar while the block runs, if the output is a terminal."""
+        bar = Live(console=console, get_renderable=self._bar, refresh_per_second=4, transient=True)
+        with bar if on_this_rank and console.is_terminal else nullcontext():
+            yield
 
-    def _bar(self) -> Any:
+    def show_training(self, metrics: Mapping[str, float]) -> None:
+        """Take a row of training metrics. Now and then, that makes a line of the log."""
+        self._metrics = metrics
+        if time.monotonic() - self._last_line_at >= _QUIET_SECONDS:
+            self._last_line_at = time.monotonic()
+            log.info("%s", self._status(self._timeline.fraction), extra=FILE_ONLY if console.is_terminal else None)
+
+    def show_evaluation(self, metrics: Mapping[str, float], is_best: bool) -> None:
+        """Log a line with the validation metrics, if there are any."""
+        if metrics:
+            log.info("step %s  %s%s", f"{self._counts.step:,}", listing(metrics), "  (best)" if is_best else "")
+
+    def _bar(self) -> Table:
+        done = self._timeline.last_fraction
         row = Table.grid(padding=(0, 1))
-        row.add_row(ProgressBar(1, self.timeline.fraction, width=20), Text(self._status(), no_wrap=True))
+        row.add_row(ProgressBar(1, done, width=20), Text(self._status(done), no_wrap=True))
         return row
 
-    def trained(self, values: Mapping[str, float]) -> None:
-        self.latest = values
-        if time.monotonic() - self._said >= _QUIET_SECONDS:
-            self._said = time.monotonic()
-            log.info("%s", self._status(), extra=FILE_ONLY if console.is_terminal else None)
-
-    def evaluated(self, step: int, values: Mapping[str, float], best: bool) -> None:
-        log.info("step %s  %s%s", f"{step:,}", listing(values), "  (best)" * best)
-
-    def close(self) -> None:
-        if self._live.is_started:
-            self._live.stop()
+    def _status(self, done: float) -> str:
+        parts = [f"step {self._counts.step:,} ({done:.0%})"]
+        for label, name in {"loss": "train/loss", "lr": "lr"}.items():
+            if name in self._metrics:
+                parts.append(f"{label} {number(self._metrics[name])}")
+        elapsed = max(time.monotonic() - self._began, 1e-9)
+        rate = (self._counts.examples - self._examples_before) / elapsed
+        parts.append(f"{rate:,.{0 if rate >= 100 else 1}f} examples/s")
+        if self._fraction_before < done < 1:
+            parts.append(f"{clock(elapsed * (1 - done) / (done - self._fraction_before))} left")
+        return "  ".join(parts)

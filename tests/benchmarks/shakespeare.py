@@ -84,7 +84,7 @@ class Corrupt:
     """In each burst, every label is the same rare character, as from a file overwritten with filler."""
 
     def on_batch_ready(self, event):
-        if any(0 <= event.step - int(share * event.run.timeline.end) < BURST_LENGTH for share in BURSTS):
+        if any(0 <= event.step - int(share * event.run.progress.stage_length) < BURST_LENGTH for share in BURSTS):
             event.batch["labels"].fill_(3)
 
 

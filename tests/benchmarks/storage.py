@@ -44,9 +44,9 @@ def save(options):
 
         stalls, starts, real = [], [], Loop.save
 
-        def timed(loop):
+        def timed(loop, actions):
             began = now()
-            real(loop)
+            real(loop, actions)
             stalls.append(now() - began)
 
         Loop.save = timed

@@ -12,9 +12,9 @@ from framework import ConfigError, RunError, Skip, Stage, Supervised
 from framework.callbacks import BatchGrowth, Controller, SpikeGuard
 from framework.callbacks.controller import OF_A_GROUP, OF_THE_RUN
 from framework.data import FixedAccumulation, MicroBatchAccumulation
+from tests.engine.scripted_callbacks import at, calling, interrupt_at, killed_at
 from tests.jobs import assert_weights, classifying, result, rows
 from tests.processes import on_ranks
-from tests.steering.scripts import at, calling, interrupt_at, killed_at
 
 
 class Counting:
@@ -47,7 +47,7 @@ def test_one_ranks_policy_sets_bounded_values_on_all_and_resumes():
         controlled("parts", interrupt_at(4))[1].run()
         controlled("parts")[1].run()
         sizes = []
-        controller, runner = controlled("whole", calling("on_step_done", lambda e: sizes.append(e.run.live.batch_size)))
+        controller, runner = controlled("whole", calling("on_step_done", lambda e: sizes.append(e.run.batch_size)))
         runner.run()
         return controller.policy.sizes is not None, sizes[::3]
 

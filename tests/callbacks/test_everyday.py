@@ -13,9 +13,9 @@ from framework import RunError, Skip, Stage
 from framework.callbacks import EMA, DetectAnomaly, EarlyStopping, GradientReport, Profiler, Throughput
 from framework.optim import FP64
 from framework.parallel import DDP, FSDP
+from tests.engine.scripted_callbacks import at, calling, interrupt_at
 from tests.jobs import assert_weights, classifying, network, points, result, rows, weights
 from tests.processes import on_ranks
-from tests.steering.scripts import at, calling, interrupt_at
 
 
 @pytest.mark.parametrize(("ranks", "parallel"), [(1, DDP()), (3, DDP()), (2, FSDP())], ids=["single", "ddp", "fsdp"])

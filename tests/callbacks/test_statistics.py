@@ -15,9 +15,9 @@ from framework.distributed.world import World
 from framework.optim import BF16, FP16, FP64, ClipNorm
 from framework.parallel import DDP, FSDP, Pipeline, TensorParallel
 from framework.trackers import Tracker
+from tests.engine.scripted_callbacks import at, interrupt_at
 from tests.jobs import Tagger, assert_weights, classifying, network, points, rows, sequences, tagging
 from tests.processes import on_ranks
-from tests.steering.scripts import at, interrupt_at
 
 LAYOUTS = pytest.mark.parametrize(
     ("ranks", "parallel"),
@@ -173,10 +173,10 @@ def test_large_tensors_have_exact_moments_and_close_quantiles(monkeypatch):
     monkeypatch.setattr(summaries, "_CHUNK", 70_000)
     generator = torch.Generator().manual_seed(0)
     tensors = [1e6 + torch.randn(200_000, generator=generator), 1e6 + 50 + torch.randn(500, generator=generator)]
-    pieces = summaries.Pieces(4096, 0, torch.device("cpu"))
+    measurements = summaries.Measurements(4096, 0, torch.device("cpu"))
     for tensor in tensors:
-        pieces.add("key", tensor)
-    summary = summaries.Summary(pieces.collect(World(torch.device("cpu")))["key"])
+        measurements.add(summaries.Key("weight", "layer", 0), tensor)
+    summary = measurements.summarise(World(torch.device("cpu")))["weight", "layer"]
     values = torch.cat(tensors).double().numpy()
     assert (summary.mean, summary.variance) == pytest.approx((values.mean(), values.var()), rel=1e-9)
     quantiles, histogram = summary.distribution([0.1, 0.5, 0.99, 0.999])

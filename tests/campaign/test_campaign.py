@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from framework.engine import state
+from framework.engine.checkpoint_parts import ModelPart
 from framework.launch.failure import Failure
 from tests.campaign.__main__ import reports
 from tests.campaign.cases import Fault, draw_case
@@ -42,7 +42,7 @@ def test_random_faults_leave_no_trace(layout, levels, faults):
 
 
 def test_it_notices_state_that_is_not_restored(monkeypatch):
-    monkeypatch.setattr(state, "restore_learning", lambda run, saved: None)
+    monkeypatch.setattr(ModelPart, "load_state_dict", lambda part, state: None)
     report = play("ddp", ["parent"], [Fault("SIGTERM", "parent", "training", 0.3, 0, False, 0)])
     assert "differs from the undisturbed run in" in report.problem and "metrics.jsonl" in report.problem
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +38,9 @@ def test_a_spoilt_checkpoint_is_never_accepted(name, draw):
 def test_a_hostile_checkpoint_with_valid_checksums_is_restored_or_refused(name, count, draw):
     def signed():
         for content in mutations(json.loads((SAVED / name).read_text()), draw, count):
+            if not SAVED.exists():  # The last content was that of an unfinished run, which went on.
+                shutil.rmtree("run")
+                short().run()
             if name == "manifest.json":
                 content.pop("crc32", None)
                 (SAVED / name).write_text(manifest.render(content))

@@ -24,7 +24,7 @@ from framework.checkpoint.reader import Checkpoint
 from framework.core.errors import DamagedFileError
 from framework.core.tensors import local
 from framework.parallel import DDP, FSDP
-from tests.engine.test_evaluation import scripted
+from tests.engine.test_evaluator import scripted
 from tests.jobs import InterruptAt, assert_weights, classifying, network, points, result, saved_steps, weights
 from tests.processes import FORK, on_ranks
 

@@ -9,13 +9,13 @@ from torch.optim import lr_scheduler
 
 from framework import ConfigError, Loss, Schedule
 from framework.core.duration import Duration
-from framework.core.timeline import Interval, Progress, Timeline
+from framework.core.timeline import Interval, Timeline
 from framework.optim import TorchSchedule
 from tests.jobs import Tagger, assert_weights, classifying, plain_loop, rows, run_in_pieces, sequences, tag, tagging
 
 
 def timeline(duration, epoch_steps=100):
-    return Timeline(Progress(), duration, epoch_steps, 1)
+    return Timeline(duration, epoch_steps, 1)
 
 
 def rates(directory="run"):
@@ -98,7 +98,7 @@ def test_a_warm_up_longer_than_the_run_is_refused_before_training(tmp_path):
 
 
 def test_the_table_on_the_device_is_refilled(monkeypatch):
-    monkeypatch.setattr("framework.optim.learning_rates.WINDOW", 3)
+    monkeypatch.setattr("framework.optim.learning_rates.TABLE_ROWS", 3)
     examples = sequences(4)
     tagging(examples, 2, 10, scheduler=Schedule(0.1).then("rest", to=1), log_every=50).run()
     assert_weights("run", plain_loop(Tagger, examples, 2, 10, multiplier=lambda step: 0.1 + 0.09 * step)[0], 1e-11)

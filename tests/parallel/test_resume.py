@@ -11,10 +11,10 @@ from framework import DropGradients, RollBack, Set, Skip
 from framework.callbacks import EMA
 from framework.optim import FP16
 from framework.parallel import DDP, FSDP, Pipeline
+from tests.engine.scripted_callbacks import at
 from tests.jobs import assert_weights, classifying, network, plain_loop, points, result, rows, saved_steps
 from tests.parallel.layouts import EXAMPLES, LAYOUTS, Stack, job, on_layouts
 from tests.processes import on_ranks
-from tests.steering.scripts import at
 
 
 class Interrupt:

@@ -10,7 +10,7 @@ import torch
 from framework import ConfigError, Schedule
 from framework.checkpoint.keys import map_keys
 from framework.core.duration import Duration
-from framework.core.timeline import Interval, Progress, Timeline
+from framework.core.timeline import Interval, Position, Timeline
 from framework.data import FixedAccumulation, MicroBatchAccumulation
 from framework.data.loader import split_batch
 
@@ -54,15 +54,16 @@ def test_an_interval_is_due_at_its_multiples_wherever_the_run_resumes(draw):
         epoch, steps, amount = draw.randint(1, 12), draw.randint(1, 60), Decimal(draw.randint(1, 300)) / 100
         lengths = {f"{amount}epochs": amount * epoch, f"{amount * 10}%": amount * steps / 10, 7: Decimal(7)}
         every, length = draw.choice(list(lengths.items()))
-        progress, due = Progress(), []
-        interval = Interval(every, Timeline(progress, steps, epoch, 4))
+        progress, due = Position(), []
+        timeline = Timeline(steps, epoch, 4, progress, progress)
+        interval = Interval(every, timeline)
         for step in range(1, steps + 1):
             progress.step, progress.epoch, progress.cursor = step, step // epoch, step % epoch * 4
-            if interval.due():
+            if interval.is_due():
                 due.append(step)
                 interval.restart()
             if draw.random() < 0.2:
-                interval = Interval(every, Timeline(progress, steps, epoch, 4))
+                interval = Interval(every, timeline)
         assert due == list(range(ceiling(length), steps + 1, ceiling(length)))
 
 
@@ -78,7 +79,7 @@ def test_phases_in_mixed_units_end_where_their_sum_says_and_move_one_way(draw):
             curve = draw.choice(["linear", "cosine", "exponential", "power"])
             schedule, end = schedule.then(duration, to=target, curve=curve), end + length
             marks.append((ceiling(end), target))
-        timeline = Timeline(Progress(), steps, epoch, 4)
+        timeline = Timeline(steps, epoch, 4)
         if end > steps:
             refused += 1
             with pytest.raises(ConfigError, match=f"the run has only {steps}"):

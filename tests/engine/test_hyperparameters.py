@@ -7,9 +7,9 @@ from torch import nn
 
 from framework import RunError, Schedule, Set, Stage
 from framework.optim import ClipNorm
+from tests.engine.scripted_callbacks import at, calling, interrupt_at, killed_at
 from tests.jobs import Tagger, assert_weights, classifying, network, rows, sequences, tagging
 from tests.processes import on_ranks
-from tests.steering.scripts import at, calling, interrupt_at, killed_at
 
 EXAMPLES = sequences(60)
 ADAM, SGD = partial(torch.optim.AdamW, lr=0.01), partial(torch.optim.SGD, lr=0.1, momentum=0.9)
@@ -158,4 +158,4 @@ def test_a_new_value_in_the_config_ends_the_live_change_of_that_setting():
     classifying(callbacks=[changes({2: {"clip_norm": 0.1, "lr_scale": 2}}), interrupt_at(3)]).run()
     seen = []
     classifying(callbacks=[calling("on_run_start", seen.append)], clipping=ClipNorm(5)).run()
-    assert seen[0].run.live.values == {"lr_scale": 2}
+    assert seen[0].run.changes == {"lr_scale": 2}

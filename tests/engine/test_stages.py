@@ -12,6 +12,7 @@ from framework.callbacks import Statistics
 from framework.core.errors import PeerError
 from framework.optim import FP64
 from framework.parallel import DDP
+from tests.engine.scripted_callbacks import at, interrupt_at, killed_at
 from tests.jobs import (
     Tagger,
     assert_weights,
@@ -25,7 +26,6 @@ from tests.jobs import (
     tagging,
 )
 from tests.processes import on_ranks
-from tests.steering.scripts import at, interrupt_at, killed_at
 
 FIRST, SECOND = sequences(24), sequences(12, seed=1)
 BOTH_REDUCTIONS = [(1, DDP()), (3, DDP()), (3, DDP(bucket_mb=1e-5))]

@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from framework import ConfigError, Histogram, RunError
-from framework.core.events import HANDLERS
 from framework.data import FixedAccumulation
+from framework.engine.events import HANDLERS
 from framework.optim import FP16, ClipNorm
 from framework.trackers import Tracker
+from tests.engine.scripted_callbacks import at, calling
 from tests.jobs import Tagger, assert_weights, classifying, plain_loop, rows, sequences, tagging
 from tests.processes import on_ranks
-from tests.steering.scripts import at, calling
 
 
 class Everything:

@@ -19,9 +19,9 @@ from framework import (
     Stop,
 )
 from framework.optim import ClipNorm
+from tests.engine.scripted_callbacks import at, calling
 from tests.jobs import Tagger, assert_weights, classifying, result, rows, saved_steps, sequences, tagging
 from tests.processes import on_ranks
-from tests.steering.scripts import at, calling
 
 EXAMPLES = sequences(40)
 DECAY = {"decay": {"duration": 10, "to": 0.0, "curve": "linear"}}

@@ -12,9 +12,9 @@ import pytest
 
 from framework import Set
 from framework.rundir.mailbox import Mailbox
+from tests.engine.scripted_callbacks import at, calling, killed_at
 from tests.jobs import assert_weights, classifying, result, rows, saved_steps
 from tests.processes import FORK, Command, cli, on_ranks
-from tests.steering.scripts import at, calling, killed_at
 
 control = partial(cli, module="framework.control")
 

@@ -1,0 +1,363 @@
+"""One training step: backward, reduce, normalise, measure the norm, directives, clip, update or skip, clear."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework.compat.torch_ops import run_backward
+from framework.core.catalog import Catalog, Patterns
+from framework.core.errors import PeerError, RunError
+from framework.core.loss import Loss, Microbatch, Task
+from framework.core.seeds import derive, reseed_with_device
+from framework.core.tensors import constant
+from framework.data.batch_split import StepBatch
+from framework.data.loader import move_batch
+from framework.engine.callback_list import CallbackList
+from framework.engine.counters import Counters, UnreadUpdate
+from framework.engine.directives import UpdateDirectives
+from framework.engine.events import BackwardDone, BatchReady, LossComputed
+from framework.engine.hyperparameters import LiveHyperparameters
+from framework.engine.stages import ActiveStage
+from framework.engine.view import RunView
+from framework.metrics.readings import Reading, read_task_result
+from framework.optim import Precision
+from framework.optim.buffers import BufferBackup
+from framework.optim.gradients import Clipping, Gradients
+from framework.optim.precision import LossScale
+from framework.parallel.strategy import ParallelStrategy
+
+log = logging.getLogger(__name__)
+_INSPECTED_STEPS = 3
+_NO_DIRECTIVES = UpdateDirectives()
+
+
+class Update:
+    """What a step function is given. Each call makes one update on the step's batch.
+
+    Example:
+        def alternate(update):
+            update(critic_loss, only="critic", name="critic")
+            update(generator_loss, only="generator", name="generator")
+
+    Attributes:
+        run: A read-only view of the run.
+    """
+
+    def __init__(self, update: Callable[[Task | None, Patterns | None, str | None], None], run: RunView):
+        self._update = update
+        self.run = run
+
+    def __call__(self, task: Task | None = None, only: Patterns | None = None, name: str | None = None) -> None:
+        """Run a task on the batch, with accumulation, reduction and clipping, and update the parameters.
+
+        Args:
+            task: The task. By default it is the stage's own.
+            only: Patterns of the parameters to update. By default all trainable ones are.
+            name: If given, the metrics are logged under `train/NAME/`.
+        """
+        self._update(task, only, name)
+
+
+StepFunction = Callable[[Update], None]
+
+
+@dataclass(slots=True)
+class StepOutcome:
+    """What the host knows after a step. The loss, and whether the update was applied, are in `Counters`."""
+
+    batch: StepBatch  # the batch that was trained on
+    requests_pending: bool  # Some rank has a signal or a control request.
+    # What the task or the data raised, if every rank is still as the step before left it and can be saved.
+    error: Exception | None = None
+
+
+class TrainStep:
+    """Makes the updates of one stage. It alone writes the gradients and the loss scale.
+
+    Args:
+        stage: The task, the optimizers, their rates, and the loader from which a batch can be fetched again.
+        strategy: Runs the microbatches and reduces their gradients.
+        precision: Gives the autocast context and the inputs' dtype.
+        loss_scale: The scale that fp16 needs, or None.
+        clipping: The configured clipping, or None.
+        step_function: The user's replacement for the single update, or None.
+        seed: The run's seed.
+        check_requests: Says whether this rank has a request. The answer travels with the gradients, so that ranks
+            learn of each other's at no cost.
+    """
+
+    def __init__(
+        self,
+        stage: ActiveStage,
+        strategy: ParallelStrategy,
+        catalog: Catalog,
+        counters: Counters,
+        callbacks: CallbackList,
+        hyperparameters: LiveHyperparameters,
+        *,
+        precision: Precision,
+        loss_scale: LossScale | None,
+        clipping: Clipping | None,
+        step_function: StepFunction | None,
+        seed: int,
+        check_requests: Callable[[], bool],
+    ):
+        self._stage = stage
+        self._strategy = strategy
+        self._world = strategy.world
+        self._catalog = catalog
+        self._counters = counters
+        self._callbacks = callbacks
+        self._hyperparameters = hyperparameters
+        self._autocast = precision.autocast(self._world.device)
+        self._input_dtype = precision.input_dtype
+        self._loss_scale = loss_scale
+        self._clipping = clipping
+        self._norm_type = float(getattr(clipping, "norm_type", 2))
+        self._step_function = step_function
+        self._seed = seed
+        self._check_requests = check_requests
+        self._buffers = BufferBackup(strategy.model) or None
+        has_float64 = any(entry.parameter.dtype == torch.float64 for entry in catalog)
+        norm_dtype = torch.float64 if has_float64 else torch.float32
+        self._gradients = Gradients(stage.optimizers.groups, self._world, norm_dtype, strategy.counts)
+
+    def run(self, batch: StepBatch | Exception) -> StepOutcome:
+        """Train on one batch, or fail on all ranks if this one could not fetch it. This is collective."""
+        rates = self._stage.learning_rates
+        if rates.driver:
+            self._hyperparameters.write_to_optimizers()  # A torch scheduler may have overwritten a live change.
+        self._rates = rates.next()
+        self._updates_made = 0
+        self._requests_pending = False
+        self._recoverable_error: Exception | None = None
+        self._start_on(batch)
+        try:
+            if self._step_function:
+                self._step_function(Update(self._update, self._callbacks.run))
+            else:
+                self._update()
+        except Exception as error:
+            if error is not self._recoverable_error:
+                raise
+            return StepOutcome(self._batch, self._requests_pending, error)
+        if not self._updates_made:
+            raise RunError("The step function must call update() at least once.")
+        return StepOutcome(self._batch, self._requests_pending)
+
+    def _start_on(self, batch: StepBatch | Exception) -> None:
+        """Take a batch, and seed the generators by the step's position, so that no random state needs saving."""
+        self._fetch_error = batch if isinstance(batch, Exception) else None
+        self._batch = StepBatch([], 0, False) if isinstance(batch, Exception) else batch
+        if self._callbacks.by_name:
+            self._callbacks.begin_step(len(self._batch.microbatches))
+        position = (self._counters.step, self._strategy.data_rank, self._strategy.pipeline_stage)
+        reseed_with_device(derive(self._seed, position), self._world.device)
+
+    def _update(self, task: Task | None = None, only: Patterns | None = None, name: str | None = None) -> None:
+        """Make one update. `Update.__call__` explains the arguments."""
+        gradients = self._gradients
+        first = self._updates_made == 0
+
+        # Under fp16 a summed loss would overflow, so the scale is divided by something that all ranks know.
+        scale = self._loss_scale.value / self._batch.size if self._loss_scale and self._batch.size else None
+        readings, weight = self._backward_and_reduce(task or self._stage.task, scale)
+
+        # The gradients stay raw sums. Normalising and clipping only set a divisor, which the optimizer applies.
+        divisor = weight / self._strategy.reduction_divisor if self._strategy.reduction_divisor > 1 else weight
+        if only is not None:
+            gradients.drop(set(self._catalog) - set(self._catalog.select(only, "only")))
+        gradients.measure(divisor if scale is None else divisor * scale, self._norm_type)
+
+        asked = _NO_DIRECTIVES
+        if self._callbacks.listening:
+            asked = self._obey(self._callbacks.before_clipping(gradients))
+        self._clip(asked)
+        if self._callbacks.listening:
+            asked |= self._obey(self._callbacks.before_update(gradients))
+
+        # The device decides, so that the host need not wait. A NaN norm, as at zero weight, is below nothing.
+        applied = gradients.below(-math.inf if asked.skip_reason else math.inf)
+        self._stage.optimizers.step(gradients, self._rates, applied)
+        if self._buffers:
+            self._buffers.keep_if(applied, self._strategy.broadcast)
+        if self._loss_scale:
+            self._loss_scale.update(gradients.raw_norm)
+        clock_gain: float | None = 0
+        if first and not asked.hold_schedule:
+            clock_gain = self._stage.learning_rates.advance_if(applied)
+
+        if name:
+            readings = [Reading(f"{name}/{each.name}", each.kind, each.value, each.weight) for each in readings]
+        step = self._counters.step + 1
+        self._counters.count_update(
+            UnreadUpdate(step, first, gradients.norm, weight, readings, asked.skip_reason, clock_gain)
+        )
+        gradients.clear()
+        self._updates_made += 1
+
+    def _backward_and_reduce(self, task: Task, scale: Tensor | None) -> tuple[list[Reading], Tensor | float]:
+        """Sum the gradients over microbatches and ranks. Returns this rank's readings, and the weight of all ranks.
+
+        A rank that fails still joins the reduction, where the others would otherwise wait for it. They learn of the
+        failure there, and all either raise or try again with smaller microbatches.
+        """
+        strategy = self._strategy
+        while True:
+            if self._buffers:
+                self._buffers.remember()
+            microbatches = self._microbatches(task, scale)
+            error = self._backward(microbatches)
+            flag = error is not None or (self._world.size > 1 and self._check_requests())
+            weight, any_flag = strategy.reduce(microbatches.weight, flag)
+            if not any_flag:
+                return microbatches.readings, weight
+            self._requests_pending = True
+            failures = set(self._world.all_gather_object(_kind_of_failure(error))) - {None}
+            if not failures:
+                return microbatches.readings, weight
+
+            self._undo_backward()
+            if failures != {"out of memory"} or not self._hyperparameters.halve_microbatches():
+                error = error or PeerError("Another rank failed.")
+                self._recoverable_error = None if self._updates_made else error
+                raise error
+            size = self._hyperparameters.fitted_microbatch
+            log.warning("Out of memory at step %d. Microbatches now hold %d examples.", self._counters.step + 1, size)
+            del microbatches, error  # The traceback holds on to the activations.
+            torch.cuda.empty_cache()
+            self._stage.loader.close()
+            self._start_on(self._stage.loader.fetch())
+
+    def _microbatches(self, task: Task, scale: Tensor | None) -> "_Microbatches":
+        return _Microbatches(
+            parts=self._batch.microbatches,
+            count=len(self._batch.microbatches),
+            task=task,
+            autocast=self._autocast,
+            device=self._world.device,
+            input_dtype=self._input_dtype,
+            loss_scale=scale,
+            callbacks=self._callbacks,
+            inspect=self._counters.step < _INSPECTED_STEPS,
+        )
+
+    def _backward(self, microbatches: "_Microbatches") -> Exception | None:
+        """Run the forward and backward passes. An error is returned if this rank can still join the reduction."""
+        try:
+            if self._fetch_error:
+                raise self._fetch_error
+            self._strategy.backward(microbatches)
+        except Exception as error:
+            if not self._strategy.recoverable:
+                raise
+            return error
+        return None
+
+    def _undo_backward(self) -> None:
+        self._gradients.clear()
+        self._callbacks.abandon_step()
+        if self._buffers:
+            self._buffers.keep_if(torch.tensor(False, device=self._world.device), lambda tensor: tensor)
+
+    def _obey(self, asked: UpdateDirectives) -> UpdateDirectives:
+        """Carry out the directives that act at once, and pass them on for the rest."""
+        if asked.dropped:
+            self._gradients.drop(asked.dropped)
+        if asked.changed_hyperparameters and not self._updates_made:
+            self._rates = self._stage.learning_rates.next()
+        return asked
+
+    def _clip(self, asked: UpdateDirectives) -> None:
+        """A directive for this update comes first, then a live change, then the configured clipping."""
+        gradients = self._gradients
+        live = self._hyperparameters
+        if asked.clipping:
+            if asked.clipping.max_norm is not None:
+                gradients.clip(asked.clipping.max_norm)
+            return
+        if live.clip_norm is not None:
+            gradients.clip(live.clip_norm)
+        elif self._clipping:
+            self._clipping(gradients)
+        if live.group_clip_norms:
+            gradients.clip_groups(live.group_clip_norms)
+
+
+@dataclass(slots=True)
+class _Microbatches:
+    """This rank's microbatches in one update. It implements `framework.parallel.strategy.Microbatches`.
+
+    The strategy decides the order of the passes, and calls back here for each batch and with each result.
+    """
+
+    parts: list[Microbatch]
+    count: int
+    task: Task
+    autocast: AbstractContextManager[Any]
+    device: torch.device
+    input_dtype: torch.dtype | None
+    loss_scale: Tensor | None
+    callbacks: CallbackList
+    inspect: bool  # whether to check the loss's graph for a mean that should be a sum
+    weight: Tensor | float = 0
+    readings: list[Reading] = field(default_factory=list)
+    shown: dict[int, Any] = field(default_factory=dict)  # the batches that callbacks will see again with the loss
+
+    def batch(self, index: int) -> Any:
+        batch = move_batch(self.parts[index].batch, self.device, self.input_dtype)
+        if self.callbacks.listening and not self.parts[index].filler:
+            self.shown[index] = batch
+            self.callbacks.emit_on_this_rank(BatchReady, microbatch=index, batch=batch)
+        return batch
+
+    def root(self, index: int, result: Loss | Tensor) -> Tensor:
+        scalar, factor = self._record(index, result)
+        return scalar * factor
+
+    def backpropagate(self, index: int, result: Loss | Tensor) -> None:
+        scalar, factor = self._record(index, result)
+        if not scalar.requires_grad:
+            return
+        if type(scalar) is not Tensor or scalar.dtype.itemsize < 4:  # The factor may not fit in 16 bits.
+            (scalar * factor).backward()
+            return
+        # The factor goes in as the gradient of the scalar, which saves a multiplication and its node.
+        gradient = factor if isinstance(factor, Tensor) else constant(factor, scalar.dtype, scalar.device)
+        run_backward((scalar,), (gradient,), False, False, ())
+
+    def done(self, index: int) -> None:
+        if self.callbacks.listening and not self.parts[index].filler:
+            self.callbacks.emit_on_this_rank(BackwardDone, microbatch=index)
+
+    def _record(self, index: int, result: Loss | Tensor) -> tuple[Tensor, Tensor | int]:
+        """Add up a result's weight and metrics. Returns the scalar to backpropagate, and its factor."""
+        part = self.parts[index]
+        scalar, factor, readings = read_task_result(result, part.size, self.inspect)
+        if part.filler:
+            return scalar, 0
+        loss_reading, *_ = readings
+        weight = loss_reading.weight
+        if not scalar.requires_grad and weight != 0:
+            raise RunError("The loss does not depend on any trainable parameter. Was it detached, or all frozen?")
+        if isinstance(weight, Tensor) and (self.count > 1 or weight.device != self.device):
+            weight = weight.to(self.device, torch.float64, non_blocking=True)
+        self.weight = weight + self.weight if self.readings else weight
+        self.readings += readings
+        if self.callbacks.listening:
+            loss = result if isinstance(result, Loss) else Loss(scalar * factor, factor)
+            self.callbacks.emit_on_this_rank(LossComputed, microbatch=index, batch=self.shown.pop(index), loss=loss)
+        return scalar, factor if self.loss_scale is None else self.loss_scale * factor
+
+
+def _kind_of_failure(error: Exception | None) -> str | None:
+    if error is None:
+        return None
+    out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return "out of memory" if out_of_memory else "other"
