@@ -1,4 +1,4 @@
-"""Which examples go to which rank, resumably."""
+"""Datasets and their batches: which examples go to which rank, in an order that a run can resume."""
 
 from framework.data.accumulation import AutoAccumulation, FixedAccumulation, MicroBatchAccumulation
 from framework.data.collate import Pad

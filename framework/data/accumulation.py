@@ -1,4 +1,4 @@
-"""How many microbatches make one update. Each option only divides the global batch."""
+"""Gradient accumulation: how many microbatches make one update. Each option only splits the global batch."""
 
 import math
 from dataclasses import dataclass
@@ -8,12 +8,20 @@ from framework.core.errors import require_count
 
 
 class Accumulation(Protocol):
+    """What the `accumulation` setting takes."""
+
     def microbatches(self, share: int) -> int:
-        """How many microbatches a rank makes of its `share` of examples."""
+        """Return how many microbatches a rank makes of its `share` of a batch's examples."""
 
 
 @dataclass
 class FixedAccumulation:
+    """Split each rank's share of a batch into a fixed number of microbatches.
+
+    Args:
+        steps: The number of microbatches.
+    """
+
     steps: int = 1
 
     def __post_init__(self) -> None:
@@ -25,7 +33,11 @@ class FixedAccumulation:
 
 @dataclass
 class MicroBatchAccumulation:
-    """At most `size` examples in a forward pass."""
+    """Split each rank's share of a batch into microbatches of a limited size.
+
+    Args:
+        size: The most examples in one forward pass.
+    """
 
     size: int
 
@@ -38,7 +50,11 @@ class MicroBatchAccumulation:
 
 @dataclass
 class AutoAccumulation:
-    """Starts from `size`, or a rank's whole share, and halves the microbatch when memory runs out."""
+    """Halve the microbatch each time that memory runs out. This works only with `parallel=DDP()`.
+
+    Args:
+        size: The examples in a microbatch at first. By default, a rank's whole share of the batch.
+    """
 
     size: int | None = None
 

@@ -1,11 +1,9 @@
-"""Dividing a global batch among ranks and microbatches. Every rank works it out alone."""
+"""Splitting a global batch among ranks and microbatches. Each rank works out its part without asking the others."""
 
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,16 +12,20 @@ from framework.core.loss import Microbatch
 
 @dataclass(slots=True)
 class StepBatch:
-    microbatches: list[Microbatch]  # this rank's
-    size: int  # examples over all ranks
-    last: bool  # of its epoch
-    state: Any = field(default=None)  # lets a stream go on after this step
+    """One rank's part of the batch of one step."""
+
+    microbatches: list[Microbatch]
+    size: int  # the number of examples over all ranks
+    last: bool  # whether this step ends its epoch
+    state: bytes | None = None  # for a stream, the pickled state from which it goes on after this step
 
 
 @dataclass(frozen=True)
 class BatchSplit:
+    """How one data-parallel rank takes its microbatches from a global batch."""
+
     batch_size: int
-    microbatches: int  # on each rank, of a full batch
+    microbatches: int  # how many each rank makes of a full batch
     rank: int = 0
     ranks: int = 1
     cap: int | None = None  # the most examples that a microbatch may hold
@@ -31,40 +33,42 @@ class BatchSplit:
 
     @property
     def micro_size(self) -> int:
+        """The examples in the largest microbatch of a full batch."""
         return math.ceil(self.batch_size / (self.ranks * self.microbatches))
 
-    def slices(self, size: int) -> Sequence[slice | None]:
-        """This rank's microbatches in a batch of `size` examples. All ranks get equally many; None is empty."""
-        return _slices(self, size)
+    @property
+    def filler(self) -> slice:
+        """The examples that a rank runs at zero weight in place of an empty microbatch."""
+        return slice(0, min(2, self.micro_size))
+
+    def slices(self, size: int) -> list[slice | None]:
+        """Return this rank's microbatches in a batch of `size` examples. All ranks get equally many; None is empty."""
+        per_rank = self.microbatches
+        if not self.constant:
+            per_rank = min(per_rank, math.ceil(size * per_rank / self.batch_size))
+        parts = min(size, per_rank * self.ranks)
+        # BatchNorm refuses a single example. So if a full batch has none alone, a short one is cut no finer than pairs.
+        pairs = max(1, size // 2)
+        if self.batch_size >= 2 * self.ranks * self.microbatches and pairs * (self.cap or size) >= size:
+            parts = min(parts, pairs)
+        if not self.constant:
+            per_rank = math.ceil(parts / self.ranks)
+        smallest, extra = divmod(size, parts)
+        edges = [part * smallest + min(part, extra) for part in range(parts + 1)]
+        mine = range(self.rank, per_rank * self.ranks, self.ranks)
+        return [slice(edges[part], edges[part + 1]) if part < parts else None for part in mine]
 
     def balanced(self, sizes: Sequence[float]) -> list[np.ndarray | None]:
-        """Like `slices`, but as positions chosen so that total sizes are even."""
-        rounds, sizes = len(self.slices(len(sizes))), np.asarray(sizes).tolist()
+        """Like `slices`, but return positions in the batch, chosen so that the examples' `sizes` add up evenly."""
+        sizes = np.asarray(sizes).tolist()
+        per_rank = len(self.slices(len(sizes)))
         cap = self.cap or len(sizes)
-        share = _even_out(range(len(sizes)), sizes, self.ranks, cap * rounds)[self.rank]
-        return [np.array(sorted(part)) if part else None for part in _even_out(share, sizes, rounds, cap)]
-
-
-@lru_cache(maxsize=256)
-def _slices(division: BatchSplit, size: int) -> list[slice | None]:
-    rounds, ranks = division.microbatches, division.ranks
-    if not division.constant:
-        rounds = min(rounds, math.ceil(size * rounds / division.batch_size))
-    parts = min(size, rounds * ranks)
-    # BatchNorm refuses a single example, so a short batch is not cut finer than pairs.
-    pairs = max(1, size // 2)
-    if division.batch_size >= 2 * ranks * division.microbatches and pairs * (division.cap or size) >= size:
-        parts = min(parts, pairs)
-    if not division.constant:
-        rounds = math.ceil(parts / ranks)
-    base, extra = divmod(size, parts)
-    edges = [part * base + min(part, extra) for part in range(parts + 1)]
-    mine = range(division.rank, rounds * ranks, ranks)
-    return [slice(edges[part], edges[part + 1]) if part < parts else None for part in mine]
+        share = _even_out(range(len(sizes)), sizes, self.ranks, cap * per_rank)[self.rank]
+        return [np.array(sorted(part)) if part else None for part in _even_out(share, sizes, per_rank, cap)]
 
 
 def _even_out(positions: Sequence[int], sizes: Sequence[float], count: int, cap: int) -> list[list[int]]:
-    """Largest first, each into the lightest bin that has room."""
+    """Deal positions into `count` bins of at most `cap`: the largest first, each into the lightest bin with room."""
     bins: list[list[int]] = [[] for _ in range(count)]
     open_bins = [(0.0, 0, number) for number in range(count)]
     for position in sorted(positions, key=lambda position: -sizes[position]):
@@ -73,8 +77,3 @@ def _even_out(positions: Sequence[int], sizes: Sequence[float], count: int, cap:
         if held + 1 < cap:
             heapq.heappush(open_bins, (load + sizes[position], held + 1, number))
     return bins
-
-
-def filler(division: BatchSplit) -> slice:
-    """The examples that stand in for an empty microbatch."""
-    return slice(0, min(2, division.micro_size))

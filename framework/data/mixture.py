@@ -1,7 +1,6 @@
 """Several sources as one dataset."""
 
 import copy
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -13,18 +12,25 @@ from torch.utils.data import ConcatDataset, IterableDataset
 
 from framework.core.errors import ConfigError, require, require_choice, require_positive
 from framework.core.seeds import derive
-from framework.data.permutation import permute
+from framework.data.indexed import permute
 from framework.data.spec import is_stream
 from framework.data.stream_sharding import is_stateful
 
 _LONGEST_CYCLE = 100_000
+_SHUFFLED_AT_ONCE = 4096  # positions
+_EPOCHS_PER_PASS = 2**20  # A source that starts again is told an epoch that no other pass over it gets.
+_EXHAUSTED = object()
 
 
 def mix(sources: Mapping[str, Any], weights: Mapping[str, float] | None = None) -> Any:
-    """Draw examples from the sources in proportion to `weights`, or without weights in turn.
+    """Return a dataset that draws its examples from several sources. A source that runs out starts again.
 
-    A source that runs out starts again. If all are indexed, an epoch has as many examples as they have
-    together; otherwise it lasts until every source has been read through.
+    If all sources are indexed, an epoch has as many examples as they have together. Otherwise it lasts until every
+    source has been read through.
+
+    Args:
+        sources: Indexed datasets or streams, by name. One that is None is left out.
+        weights: Each source's relative share of the examples, by name. By default the sources take turns.
     """
     sources = {name: source for name, source in sources.items() if source is not None}
     require(sources, "A mixture needs at least one source.")
@@ -33,122 +39,142 @@ def mix(sources: Mapping[str, Any], weights: Mapping[str, float] | None = None) 
         require_choice("The name of a weight", name, sources)
     for name in sources:
         require_positive(f"The weight of {name}", weights.get(name))
-    cycle = _cycle([weights[name] for name in sources])
-    streams = [is_stream(source, f"The source {name}") for name, source in sources.items()]
-    for (name, source), stream in zip(sources.items(), streams):
-        require(stream or len(source), f"The source {name} is empty.")
+    streams = {name for name, source in sources.items() if is_stream(source, f"The source {name}")}
+    for name, source in sources.items():
+        require(name in streams or len(source), f"The source {name} is empty.")
         require(not getattr(source, "divides_itself", False), f"{name} divides itself, so it cannot be mixed.")
-    if not any(streams):
+    cycle = _cycle([weights[name] for name in sources])
+    if not streams:
         return IndexedMixture(list(sources.values()), cycle)
-    members = [source if stream else _Shuffled(source) for source, stream in zip(sources.values(), streams)]
-    return (StatefulMixture if all(map(is_stateful, members)) else StreamMixture)(members, cycle)
+    members = [source if name in streams else _ShuffledStream(source) for name, source in sources.items()]
+    if all(map(is_stateful, members)):
+        return StatefulMixture(members, cycle)
+    return StreamMixture(members, cycle)
 
 
 def _cycle(weights: Sequence[float]) -> np.ndarray:
-    """The source of each example in one cycle, spread as evenly as the weights allow."""
-    shares = [Fraction(str(weight)) for weight in weights]
-    shares = [share / sum(shares) for share in shares]
+    """Return the source of each example in a pattern that repeats, spread as evenly as the weights allow."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    shares = [weight / sum(exact) for weight in exact]
     length = min(math.lcm(*(share.denominator for share in shares)), _LONGEST_CYCLE)
     counts = [max(1, round(share * length)) for share in shares]
-    moments = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
-    return np.repeat(np.arange(len(counts)), counts)[np.argsort(moments, kind="stable")]
+    ideal_places = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
+    return np.repeat(np.arange(len(counts)), counts)[np.argsort(ideal_places, kind="stable")]
 
 
 class IndexedMixture(ConcatDataset[Any]):
+    """Indexed sources end to end, with an order of their own that follows the cycle."""
+
     def __init__(self, sources: list[Any], cycle: np.ndarray):
         super().__init__(sources)
-        self.sources, self.cycle, self.starts = sources, cycle, [0, *self.cumulative_sizes]
+        self.sources = sources
+        self._cycle = cycle
+        self._starts = [0, *self.cumulative_sizes]
         if all(hasattr(source, "data_sizes") for source in sources):
-            self.data_sizes = self._sizes
+            self.data_sizes = self._data_sizes
 
     def indices_at(self, positions: np.ndarray, seed: int, shuffle: bool) -> np.ndarray:
-        """Positions count on over epochs, so each source is read through before it repeats."""
-        turns, places = np.divmod(positions, len(self.cycle))
+        """Return the indices at positions that count on over epochs, so that each source is read before it repeats."""
+        cycles, places = np.divmod(positions, len(self._cycle))
         indices = np.empty_like(positions)
         for number, source in enumerate(self.sources):
-            slots = self.cycle == number
-            mine = slots[places]
-            drawn = turns[mine] * slots.sum() + (np.cumsum(slots) - 1)[places[mine]]
-            passes, within = np.divmod(drawn, len(source))
-            for each in np.unique(passes).tolist() if shuffle else ():
-                within[passes == each] = permute(within[passes == each], len(source), derive(seed, number, each))
-            indices[mine] = self.starts[number] + within
+            turns = self._cycle == number
+            mine = turns[places]
+            drawn_before = cycles[mine] * turns.sum() + (np.cumsum(turns) - 1)[places[mine]]
+            passes, within = np.divmod(drawn_before, len(source))
+            if shuffle:
+                for each in np.unique(passes).tolist():
+                    within[passes == each] = permute(within[passes == each], len(source), derive(seed, number, each))
+            indices[mine] = self._starts[number] + within
         return indices
 
-    def _sizes(self, indices: list[int]) -> np.ndarray:
-        chosen, sizes = np.asarray(indices), np.zeros(len(indices))
-        for source, start, stop in zip(self.sources, self.starts, self.starts[1:]):
-            if (mine := (start <= chosen) & (chosen < stop)).any():
+    def _data_sizes(self, indices: list[int]) -> np.ndarray:
+        chosen = np.asarray(indices)
+        sizes = np.zeros(len(indices))
+        for source, start, stop in zip(self.sources, self._starts, self._starts[1:]):
+            mine = (start <= chosen) & (chosen < stop)
+            if mine.any():
                 sizes[mine] = source.data_sizes((chosen[mine] - start).tolist())
         return sizes
 
 
-class _Shuffled:
-    """An indexed source among streams."""
+class _ShuffledStream:
+    """An indexed source as a stream in a random order, so that it can be mixed with streams."""
 
     def __init__(self, dataset: Any):
-        self.dataset = dataset
-        self.state: dict[str, Any] = {"seed": None, "taken": 0}
+        self._dataset = dataset
+        self._state: dict[str, Any] = {"seed": None, "taken": 0}
 
     def __iter__(self) -> Iterator[Any]:
-        state, length = self.state, len(self.dataset)
+        state = self._state
+        length = len(self._dataset)
         if state["seed"] is None:
             state["seed"] = int(torch.randint(2**62, ()))
         while state["taken"] < length:
-            positions = np.arange(state["taken"], min(state["taken"] + 4096, length))
+            positions = np.arange(state["taken"], min(state["taken"] + _SHUFFLED_AT_ONCE, length))
             for index in permute(positions, length, state["seed"]).tolist():
                 state["taken"] += 1
-                yield self.dataset[index]
+                yield self._dataset[index]
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.state)
+        return dict(self._state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.state = dict(state)
+        self._state = dict(state)
 
 
 class StreamMixture(IterableDataset[Any]):
+    """Streams that take turns as the cycle says, until each has been read through at least once."""
+
     def __init__(self, sources: list[Any], cycle: np.ndarray):
-        self.sources, self.cycle = sources, cycle.tolist()
-        self.fresh = [copy.deepcopy(source.state_dict()) if is_stateful(source) else None for source in sources]
+        self.sources = sources
+        self._cycle = cycle.tolist()
+        self._initial_states = [copy.deepcopy(each.state_dict()) if is_stateful(each) else None for each in sources]
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch, self.drawn, self.passes = epoch, 0, [0] * len(self.sources)
+        """Put every source back at its start, for this epoch."""
+        self._epoch = epoch
+        self._drawn = 0
+        self._passes = [0] * len(self.sources)  # how often each source has run out
         for number in range(len(self.sources)):
             self._rewind(number)
 
     def _rewind(self, number: int) -> None:
         source = self.sources[number]
-        if self.fresh[number] is not None:
-            source.load_state_dict(copy.deepcopy(self.fresh[number]))
+        if self._initial_states[number] is not None:
+            source.load_state_dict(copy.deepcopy(self._initial_states[number]))
         if hasattr(source, "set_epoch"):
-            source.set_epoch(self.epoch + 2**20 * self.passes[number])
+            source.set_epoch(self._epoch + _EPOCHS_PER_PASS * self._passes[number])
 
     def __iter__(self) -> Iterator[Any]:
-        readers = [iter(source) for source in self.sources]
+        iterators = [iter(source) for source in self.sources]
         while True:
-            number = self.cycle[self.drawn % len(self.cycle)]
-            taken = list(itertools.islice(readers[number], 1))
-            if not taken:
-                self.passes[number] += 1
-                if all(self.passes):
+            number = self._cycle[self._drawn % len(self._cycle)]
+            example = next(iterators[number], _EXHAUSTED)
+            if example is _EXHAUSTED:
+                self._passes[number] += 1
+                if all(self._passes):
                     return
                 self._rewind(number)
-                readers[number] = iter(self.sources[number])
-                if not (taken := list(itertools.islice(readers[number], 1))):
+                iterators[number] = iter(self.sources[number])
+                example = next(iterators[number], _EXHAUSTED)
+                if example is _EXHAUSTED:
                     raise ConfigError(f"Source {number + 1} of the mixture yields no examples.")
-            self.drawn += 1
-            yield taken[0]
+            self._drawn += 1
+            yield example
 
 
 class StatefulMixture(StreamMixture):
+    """A mixture whose sources all have a state, so that it resumes without being replayed."""
+
     def state_dict(self) -> dict[str, Any]:
         states = [source.state_dict() for source in self.sources]
-        return {"drawn": self.drawn, "passes": list(self.passes), "sources": states}
+        return {"drawn": self._drawn, "passes": list(self._passes), "sources": states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.drawn, self.passes = state["drawn"], state["passes"]
+        self._drawn = state["drawn"]
+        self._passes = state["passes"]
         for number, source in enumerate(self.sources):
             self._rewind(number)
             source.load_state_dict(state["sources"][number])

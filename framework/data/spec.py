@@ -12,12 +12,26 @@ from framework.core.errors import ConfigError, require, require_callable, requir
 
 @dataclass
 class Data:
-    """`batch_size` is global: the examples in one update, over all ranks and microbatches.
+    """A run's datasets, and how they are batched. Give datasets, not DataLoaders.
 
-    `val` and `test` may be mappings of named datasets. `eval_batch_size` is the examples in one forward
-    pass of evaluation, by default as many as in training. `balance` and `group_by_length` take sizes from
-    `sizes(dataset, indices)`, or else from the dataset's own `data_sizes(indices)`. `limit` trains on only the
-    first so many examples.
+    A dataset is either indexed, with `__len__` and `__getitem__`, or a stream, whose `__iter__` starts afresh.
+
+    Args:
+        train: The dataset to train on.
+        val: The dataset to validate on, or a mapping of named ones.
+        test: The dataset to score after training, or a mapping of named ones.
+        predict: The dataset to write predictions for, or a mapping of named ones.
+        collate: A function from a list of examples to a batch, such as `Pad()`. By default, fields are stacked.
+        batch_size: The examples in one update, over all ranks and microbatches.
+        eval_batch_size: The examples in one forward pass of evaluation. By default, as many as in training.
+        shuffle: Whether each epoch of an indexed dataset has a new order. A stream keeps its own order.
+        drop_last: Whether to leave out an epoch's last batch if it is short. Evaluation never drops any.
+        workers: The number of loader processes on each rank.
+        balance: Whether to split each batch so that ranks and microbatches get even total sizes.
+        group_by_length: If above 0, the examples of this many batches are sorted by size, so that less is padded.
+        limit: Train on only this many of the first examples.
+        sizes: A function of `(dataset, indices)` that gives each example's size, for `balance` and `group_by_length`.
+            By default, the dataset's own method `data_sizes(indices)`.
     """
 
     train: Any = None
@@ -47,6 +61,7 @@ class Data:
                 require_count(f"data.{key}", count)
 
     def training_set(self) -> Any:
+        """Return `train`, cut to `limit` examples."""
         require(self.train is not None, "data.train is not set, or its function returned nothing.")
         if self.limit is None:
             return self.train
@@ -55,7 +70,7 @@ class Data:
         return Subset(self.train, range(min(self.limit, len(self.train))))
 
     def named(self, split: str) -> dict[str, Any]:
-        """The datasets of a split, by the prefix of their metrics: `val`, or `val/NAME`."""
+        """Return the datasets of a split by the prefix of their metrics, such as `val` or `val/NAME`."""
         found = getattr(self, split)
         if isinstance(found, Mapping):
             return {f"{split}/{name}": dataset for name, dataset in found.items() if dataset is not None}
@@ -63,6 +78,7 @@ class Data:
 
 
 def is_stream(dataset: Any, key: str) -> bool:
+    """Return whether a dataset is a stream rather than indexed. If it is neither, refuse the setting `key`."""
     if isinstance(dataset, DataLoader):
         raise ConfigError(f"{key} is a DataLoader. Give its dataset; the framework batches and divides it.")
     if isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset):

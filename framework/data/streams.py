@@ -1,142 +1,174 @@
-"""The steps of a stream, divided exactly once among ranks and workers."""
+"""The batches of a stream, which is divided exactly once among ranks and workers."""
 
 import copy
 import pickle
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from framework.compat.loaders import is_split_by_node
 from framework.core.errors import ConfigError, RunError, require
 from framework.core.loss import Microbatch
 from framework.core.seeds import derive
 from framework.data.batch_split import BatchSplit, StepBatch
 from framework.data.indexed import epoch_steps
 from framework.data.spec import Data
-from framework.data.stream_sharding import OwnShare, Strided, is_hugging_face, is_stateful
-from framework.data.workers import loading
+from framework.data.stream_sharding import LoadedStep, SelfDividedShard, StridedShard, is_hugging_face, is_stateful
+from framework.data.workers import open_loader
 from framework.distributed.world import World
 
 T = TypeVar("T")
+_Epoch = Generator[StepBatch, None, bool]  # It returns whether the epoch had any step.
+
+
+class _Supply(NamedTuple):
+    """What one data-parallel rank has read from a stream that divides itself."""
+
+    rank: int
+    size: int  # its examples for this step
+    has_more: bool
 
 
 class StreamSource:
-    """A step's `state` is pickled only to freeze it. It is stored in checkpoints as plain data."""
+    """Makes the steps of a dataset that has only `__iter__`. `key` names the dataset in errors.
+
+    Taking an epoch's first step is collective, and so is taking any step of a stream that divides itself.
+    With `in_order`, a Hugging Face stream is not left to divide itself, so that its examples keep their order.
+    """
 
     def __init__(self, stream: Any, data: Data, seed: int, key: str, world: World, in_order: bool = False):
         require(
             not (data.balance or data.group_by_length),
             f"data.balance and data.group_by_length need an indexed dataset, but {key} is a stream.",
         )
-        self.stream, self.data, self.seed, self.key, self.world = stream, data, seed, key, world
-        unsplit = is_hugging_face(stream) and stream._distributed is None
-        self.divides_itself = getattr(stream, "divides_itself", is_hugging_face(stream) and not (in_order and unsplit))
-        self.split_by_node = self.divides_itself and unsplit
-        self.length = len(stream) if hasattr(stream, "__len__") and not self.divides_itself else None
+        self._stream = stream
+        self._data = data
+        self._seed = seed
+        self._key = key
+        self._world = world
+        hugging_face = is_hugging_face(stream)
+        unsplit = hugging_face and not is_split_by_node(stream)
+        self._divides_itself = getattr(stream, "divides_itself", hugging_face and not (in_order and unsplit))
+        self._needs_split_by_node = self._divides_itself and unsplit
+        self.length = len(stream) if hasattr(stream, "__len__") and not self._divides_itself else None
         self.epoch_steps = None if self.length is None else epoch_steps(self.length, data, key)
-        self.fresh = copy.deepcopy(stream.state_dict()) if is_stateful(stream) and not is_hugging_face(stream) else None
+        self._initial_state = copy.deepcopy(stream.state_dict()) if is_stateful(stream) and not hugging_face else None
 
     def steps(
-        self, division: BatchSplit, epoch: int = 0, cursor: int = 0, state: Any = None, *, once: bool = False
+        self, split: BatchSplit, epoch: int = 0, cursor: int = 0, state: Any = None, *, once: bool = False
     ) -> Generator[StepBatch, None, None]:
-        if self.divides_itself and state and state["layout"] != self._layout(division):
+        """Yield this rank's steps from `epoch` on, without end or with `once` to the epoch's end.
+
+        To go on after a step, give its unpickled `state`. Only an indexed dataset goes by `cursor`.
+        """
+        if self._divides_itself and state and state["layout"] != self._layout(split):
             raise ConfigError(
-                f"{self.key} divides itself, so in the middle of an epoch it cannot be divided anew. It was saved "
-                f"with {state['layout']}; now there are {self._layout(division)}."
+                f"{self._key} divides itself, so in the middle of an epoch it cannot be divided anew. It was saved "
+                f"with {state['layout']}; now there are {self._layout(split)}."
             )
         require(
-            not self.divides_itself or self.split_by_node or division.ranks == self.world.size,
-            f"{self.key} divides itself by rank, but tensor and pipeline parallel ranks must share their examples.",
+            not self._divides_itself or self._needs_split_by_node or split.ranks == self._world.size,
+            f"{self._key} divides itself by rank, but tensor and pipeline parallel ranks must share their examples.",
         )
-        return self._epochs(division, epoch, state, once)
+        return self._epochs(split, epoch, state, once)
 
-    def _layout(self, division: BatchSplit) -> str:
-        return f"{division.ranks} ranks of {max(1, self.data.workers)} workers"
+    def _layout(self, split: BatchSplit) -> str:
+        return f"{split.ranks} ranks of {max(1, self._data.workers)} workers"
 
-    def _epochs(self, division: BatchSplit, epoch: int, state: Any, once: bool) -> Generator[StepBatch, None, None]:
+    def _epochs(self, split: BatchSplit, epoch: int, state: Any, once: bool) -> Generator[StepBatch, None, None]:
+        read_epoch = self._self_divided_epoch if self._divides_itself else self._strided_epoch
         while True:
-            stream = self.stream
-            if self.split_by_node:
+            stream = self._stream
+            if self._needs_split_by_node:
                 from datasets.distributed import split_dataset_by_node
 
-                stream = split_dataset_by_node(stream, division.rank, division.ranks)
-            if self.fresh is not None:
-                stream.load_state_dict(copy.deepcopy(self.fresh))
+                stream = split_dataset_by_node(stream, split.rank, split.ranks)
+            if self._initial_state is not None:
+                stream.load_state_dict(copy.deepcopy(self._initial_state))
             if hasattr(stream, "set_epoch"):
                 stream.set_epoch(epoch)
-            read = self._own_share if self.divides_itself else self._strided
-            ended = yield from read(stream, division, derive(self.seed, "stream", epoch), state)
-            if not ended:
-                raise RunError(f"{self.key} yielded {'no full batch' if self.data.drop_last else 'no examples'}.")
+            had_steps = yield from read_epoch(stream, split, derive(self._seed, "stream", epoch), state)
+            if not had_steps:
+                raise RunError(f"{self._key} yielded {'no full batch' if self._data.drop_last else 'no examples'}.")
             if once:
                 return
-            epoch, state = epoch + 1, None
+            epoch += 1
+            state = None
 
-    def _together(self, action: Callable[[], T]) -> T:
-        """This rank's result. A rank that failed alone would leave the others waiting in the next collective."""
-        results: list[T] = []
-        self.world.run_on_all_ranks(lambda: results.append(action()))
-        return results[0]
-
-    @contextmanager
-    def _loading(self, dataset: Any, state: Any = None) -> Iterator[tuple[Any, Iterator[Any]]]:
-        with ExitStack() as stack:
-            opening = loading(StatefulDataLoader, dataset, self.data.workers, state)
-            yield self._together(lambda: stack.enter_context(opening))
-
-    def _strided(self, stream: Any, division: BatchSplit, seed: int, state: Any) -> Generator[StepBatch, None, bool]:
-        dataset = Strided(stream, self.data.collate, division, seed, state)
-        least = division.batch_size if self.data.drop_last else 1
-        with self._loading(dataset) as (_, loaded):
-            items = (item for item in loaded if item["size"] >= least or state)
-            item = self._together(lambda: next(items, None))
-            marks = set(self.world.all_gather_object(item and item["mark"]))
-            found = item is not None
-            while item or len(marks) > 1:
-                if len(marks | {item["mark"]} if item else marks) > 1:
+    def _strided_epoch(self, stream: Any, split: BatchSplit, seed: int, state: Any) -> _Epoch:
+        """Yield the steps of a stream that every rank and worker reads in full."""
+        smallest_batch = split.batch_size if self._data.drop_last else 1
+        with self._open(StridedShard(stream, self._data.collate, split, seed, state)) as (_, loaded):
+            # A run that resumes in the middle of an epoch needs a step to end it with, even a short one.
+            steps = (step for step in loaded if step.size >= smallest_batch or state)
+            step = self._on_all_ranks(lambda: next(steps, None))
+            fingerprints = set(self._world.all_gather_object(step.fingerprint if step else None))
+            if fingerprints == {None}:
+                return False
+            while True:
+                if step is None or fingerprints != {step.fingerprint}:
                     raise RunError(
-                        f"The copies of {self.key} on different ranks or workers yield different examples, so "
+                        f"The copies of {self._key} on different ranks or workers yield different examples, so "
                         "dividing it would lose some. If it takes its own share by rank and worker, give it the "
                         "attribute divides_itself = True. If it has a random generator of its own, seed it."
                     )
-                assert item is not None
-                following = next(items, None)  # without it, nobody knows whether this step ends the epoch
-                if following and following["size"] < least:
-                    following = None
-                yield StepBatch(
-                    [Microbatch(*part) for part in item["parts"]], item["size"], not following, item["state"]
-                )
-                item = following
-        return found
-
-    def _own_share(self, stream: Any, division: BatchSplit, seed: int, state: Any) -> Generator[StepBatch, None, bool]:
-        base, extra = divmod(division.batch_size, division.ranks)
-        require(base, f"{self.key} divides itself, so data.batch_size must be at least the number of ranks.")
-        share = base + (division.rank < extra)
-        alone = replace(division, batch_size=share, rank=0, ranks=1, constant=True)
-        dataset = OwnShare(stream, self.data.collate, alone, seed)
-        with self._loading(dataset, state and state["loader"]) as (loader, loaded):
-            items = (item for item in loaded if item["size"] == share or not self.data.drop_last)
-            item, following = self._together(lambda: next(items, None)), None
-
-            def look_ahead() -> tuple[int, int, bool]:
-                nonlocal following
-                following = next(items, None)
-                return division.rank, item["size"] if item else 0, bool(following)
-
-            while True:
-                after = pickle.dumps({"layout": self._layout(division), "loader": loader.state_dict()})
-                shares = set(self.world.run_on_all_ranks(look_ahead))
-                if not any(size for _, size, _ in shares):
-                    return False
-                parts = item["parts"] if item else []
-                if not all(size for _, size, _ in shares):
-                    lent = next(offer for offer in self.world.all_gather_object(parts[:1]) if offer)[0]
-                    parts = parts or [(lent[0], lent[1], True)] * division.microbatches
-                last = not any(more for _, _, more in shares)
-                yield StepBatch([Microbatch(*part) for part in parts], sum(size for _, size, _ in shares), last, after)
+                following = next(steps, None)  # Only reading ahead shows whether this step ends the epoch.
+                last = following is None or following.size < smallest_batch
+                yield StepBatch([Microbatch(*each) for each in step.microbatches], step.size, last, step.state)
                 if last:
                     return True
-                item = following
+                step = following
+
+    def _self_divided_epoch(self, stream: Any, split: BatchSplit, seed: int, state: Any) -> _Epoch:
+        """Yield the steps of a stream that takes its own share. The epoch lasts until every rank has run out."""
+        smallest_share, extra = divmod(split.batch_size, split.ranks)
+        require(smallest_share, f"{self._key} divides itself, so data.batch_size must be at least the number of ranks.")
+        share = smallest_share + 1 if split.rank < extra else smallest_share
+        own_split = replace(split, batch_size=share, rank=0, ranks=1, constant=True)
+        shard = SelfDividedShard(stream, self._data.collate, own_split, seed)
+        with self._open(shard, state["loader"] if state else None) as (loader, loaded):
+            steps = (step for step in loaded if step.size == share or not self._data.drop_last)
+            step = self._on_all_ranks(lambda: next(steps, None))
+            following = None
+
+            def read_ahead() -> _Supply:
+                nonlocal following
+                following = next(steps, None)
+                return _Supply(split.rank, step.size if step else 0, following is not None)
+
+            while True:
+                state_after = pickle.dumps({"layout": self._layout(split), "loader": loader.state_dict()})
+                # The set counts ranks that share their examples only once.
+                supplies = set(self._world.run_on_all_ranks(read_ahead))
+                size = sum(supply.size for supply in supplies)
+                if not size:
+                    return False
+                microbatches = [Microbatch(*each) for each in step.microbatches] if step else []
+                if not all(supply.size for supply in supplies):
+                    filler = self._borrow_filler(microbatches)
+                    microbatches = microbatches or [replace(filler) for _ in range(split.microbatches)]
+                last = not any(supply.has_more for supply in supplies)
+                yield StepBatch(microbatches, size, last, state_after)
+                if last:
+                    return True
+                step = following
+
+    def _borrow_filler(self, own: list[Microbatch]) -> Microbatch:
+        """Return a filler for the ranks that have run out, from the first rank that has not. Collective."""
+        offers = self._world.all_gather_object(own[0] if own else None)
+        return replace(next(offer for offer in offers if offer), filler=True)
+
+    @contextmanager
+    def _open(self, shard: Any, state: Any = None) -> Iterator[tuple[StatefulDataLoader, Iterator[LoadedStep]]]:
+        with ExitStack() as stack:
+            opening = open_loader(StatefulDataLoader, shard, self._data.workers, state)
+            yield self._on_all_ranks(lambda: stack.enter_context(opening))
+
+    def _on_all_ranks(self, action: Callable[[], T]) -> T:
+        """Return this rank's result of `action`. If it fails on one rank it fails on all, so none is left waiting."""
+        results: list[T] = []
+        self._world.run_on_all_ranks(lambda: results.append(action()))
+        return results[0]

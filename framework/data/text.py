@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -19,32 +19,36 @@ from framework.data.spec import Data
 
 Paths = str | Path | Sequence[str | Path]
 Split = Literal["train", "val", "all"]
+Unit = Literal["character", "byte"]
 
 
 class Windows:
-    """Examples of `tokens`, and as `labels` the tokens that follow. The last window is padded with -100."""
+    """Windows of `tokens`, with the tokens that follow them as `labels`. The last labels are padded with -100."""
 
-    batched = True
+    batched = True  # This tells the loader to call `get_batch`.
 
     def __init__(self, ids: np.ndarray, context: int, split: Split, val_share: float, stride: int | None):
-        require_count("data.context", context)
-        require_count("data.stride", stride or context)
+        self.context = context
+        self.stride = stride or context
+        require_count("data.context", self.context)
+        require_count("data.stride", self.stride)
         require_choice("split", split, ["train", "val", "all"])
         require(0 <= val_share < 1, f"data.val_share must be at least 0 and below 1, not {val_share}.")
         cut = math.floor(len(ids) * (1 - Fraction(str(val_share))))
         self.ids = {"train": ids[:cut], "val": ids[cut:], "all": ids}[split]
         require(len(self.ids) > 1, f"The {split} split has {len(self.ids)} tokens, of {len(ids)} in all.")
-        self.context, self.stride = context, stride or context
 
     def __len__(self) -> int:
-        windows = 1 + math.ceil(max(0, len(self.ids) - 1 - self.context) / self.stride)
-        return min(windows, math.ceil((len(self.ids) - 1) / self.stride))
+        labels = len(self.ids) - 1
+        to_reach_the_end = 1 + math.ceil(max(0, labels - self.context) / self.stride)
+        return min(to_reach_the_end, math.ceil(labels / self.stride))  # Each window needs at least one label.
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        batch = self.get_batch(np.array([range(len(self))[index]]))
-        return {name: rows[0] for name, rows in batch.items()}
+        index = range(len(self))[index]  # This resolves a negative index, and raises IndexError past the end.
+        return {name: rows[0] for name, rows in self.get_batch(np.array([index])).items()}
 
     def get_batch(self, indices: np.ndarray) -> dict[str, Tensor]:
+        """Return the windows at these indices as one batch."""
         places = indices[:, None] * self.stride + np.arange(self.context + 1)
         ids = self.ids.take(places, mode="clip").astype(np.int64)
         labels = np.where(places[:, 1:] < len(self.ids), ids[:, 1:], IGNORED)
@@ -52,9 +56,16 @@ class Windows:
 
 
 class Text(Windows):
-    """UTF-8 text, by character or by byte. `path` is a file, a folder of .txt files, a pattern or a list.
+    """UTF-8 text as windows of `tokens` and next-token `labels`, for the task `NextToken`.
 
-    Characters are numbered by their order among those of the files `vocabulary`, by default `path`.
+    Args:
+        path: A file, a folder of .txt files, a pattern, or a list of those.
+        context: The tokens in a window.
+        split: "val" takes the last `val_share` of the text, "train" the rest, and "all" everything.
+        unit: Whether a token is a character or a byte.
+        val_share: The share of the text that is for validation.
+        stride: The tokens from the start of one window to the next. By default `context`, so that none overlap.
+        vocabulary: The files whose sorted characters give the token ids. By default `path`.
     """
 
     def __init__(
@@ -62,38 +73,34 @@ class Text(Windows):
         path: Paths,
         context: int = 64,
         split: Split = "all",
-        unit: Literal["character", "byte"] = "character",
+        unit: Unit = "character",
         val_share: float = 0.1,
         stride: int | None = None,
         vocabulary: Paths | None = None,
     ):
-        ids, found = _encode(_files(path), unit)
-        self.vocabulary = (
-            _encode(_files(vocabulary, "data.vocabulary"), unit)[1] if vocabulary and unit != "byte" else found
-        )
-        if found != self.vocabulary:
-            unknown = "".join(sorted(set(found) - set(self.vocabulary)))
+        ids, present = _encode(_find_files(path), unit)
+        self.vocabulary = present
+        if vocabulary and unit != "byte":
+            self.vocabulary = _encode(_find_files(vocabulary, "data.vocabulary"), unit).vocabulary
+        if present != self.vocabulary:
+            unknown = "".join(sorted(set(present) - set(self.vocabulary)))
             require(not unknown, f"{path} has characters that data.vocabulary ({vocabulary}) lacks: {unknown[:40]!r}.")
-            numbers = {character: number for number, character in enumerate(self.vocabulary)}
-            ids = np.array([numbers[character] for character in found], np.min_scalar_type(len(numbers)))[ids]
+            id_of = {character: number for number, character in enumerate(self.vocabulary)}
+            ids = np.array([id_of[character] for character in present], np.min_scalar_type(len(id_of)))[ids]
         super().__init__(ids, context, split, val_share, stride)
 
 
-def characters(datas: Iterable[Data]) -> str | None:
-    """What the token numbers of a run's `Text` datasets stand for. A model can have only one meaning for them."""
-    datasets = [each for data in datas for split in ("train", "val", "test") for each in data.named(split).values()]
-    found = {"".join(each.vocabulary) for each in datasets if isinstance(each, Text)}
-    require(len(found) < 2, "The run's texts number their characters differently. Give all one data.vocabulary.")
-    return found.pop() if found else None
-
-
-def vocabulary_size(path: Paths, unit: Literal["character", "byte"] = "character") -> int:
-    """The number of distinct tokens that `Text` gives for these files."""
-    return len(_encode(_files(path), unit)[1])
-
-
 class Tokens(Windows):
-    """A memory-mapped file of token ids: a .npy array, or raw numbers of `dtype`."""
+    """A memory-mapped file of token ids as windows of `tokens` and next-token `labels`, for the task `NextToken`.
+
+    Args:
+        path: A .npy file with one row of integers, or a file of raw numbers.
+        context: The tokens in a window.
+        split: "val" takes the last `val_share` of the tokens, "train" the rest, and "all" everything.
+        dtype: The numpy type of raw numbers.
+        val_share: The share of the tokens that is for validation.
+        stride: The tokens from the start of one window to the next. By default `context`, so that none overlap.
+    """
 
     def __init__(
         self,
@@ -113,25 +120,52 @@ class Tokens(Windows):
         super().__init__(np.asarray(ids), context, split, val_share, stride)
 
 
-def _files(paths: Paths, key: str = "data.path") -> tuple[tuple[Path, int], ...]:
-    """The files, with their times of change, so that the cache below never serves an old text."""
+def vocabulary_size(path: Paths, unit: Unit = "character") -> int:
+    """Return the number of distinct tokens that `Text` gives for these files.
+
+    Args:
+        path: A file, a folder of .txt files, a pattern, or a list of those.
+        unit: Whether a token is a character or a byte.
+    """
+    return len(_encode(_find_files(path), unit).vocabulary)
+
+
+def characters(datas: Iterable[Data]) -> str | None:
+    """Return the characters that the token ids of a run's `Text` datasets stand for, or None if it has none."""
+    datasets = [each for data in datas for split in ("train", "val", "test") for each in data.named(split).values()]
+    found = {"".join(dataset.vocabulary) for dataset in datasets if isinstance(dataset, Text)}
+    require(len(found) < 2, "The run's texts number their characters differently. Give all one data.vocabulary.")
+    return found.pop() if found else None
+
+
+class _Encoded(NamedTuple):
+    ids: np.ndarray
+    vocabulary: list[str]
+
+
+def _find_files(paths: Paths, key: str = "data.path") -> tuple[tuple[Path, int], ...]:
+    """Return each file with the time of its last change, so that the cache of `_encode` never serves an old text."""
     files = []
-    for each in [paths] if isinstance(paths, str | Path) else paths:
-        path = Path(each).expanduser()
-        found = [path] if path.is_file() else path.rglob("*.txt") if path.is_dir() else map(Path, glob.glob(str(path)))
-        listed = sorted(found)
-        require(listed, f"There is no text file at {path} ({key}).")
-        files += listed
+    for given in [paths] if isinstance(paths, str | Path) else paths:
+        path = Path(given).expanduser()
+        if path.is_file():
+            found = [path]
+        elif path.is_dir():
+            found = sorted(path.rglob("*.txt"))
+        else:
+            found = sorted(map(Path, glob.glob(str(path))))
+        require(found, f"There is no text file at {path} ({key}).")
+        files += found
     return tuple((file, file.stat().st_mtime_ns) for file in files)
 
 
 @lru_cache(maxsize=2)
-def _encode(files: tuple[tuple[Path, int], ...], unit: str) -> tuple[np.ndarray, list[str]]:
+def _encode(files: tuple[tuple[Path, int], ...], unit: Unit) -> _Encoded:
     require_choice("data.unit", unit, ["character", "byte"])
     text = "".join(read_text(file) for file, _ in files)
     if unit == "byte":
-        return np.frombuffer(text.encode(), np.uint8), [chr(code) for code in range(256)]
+        return _Encoded(np.frombuffer(text.encode(), np.uint8), [chr(code) for code in range(256)])
     vocabulary = sorted(set(text))
-    table = np.zeros(ord(max(vocabulary, default="a")) + 1, np.min_scalar_type(len(vocabulary)))
-    table[[ord(character) for character in vocabulary]] = np.arange(len(vocabulary))
-    return table[np.frombuffer(text.encode("utf-32-le"), np.uint32)], vocabulary
+    id_by_code_point = np.zeros(ord(max(vocabulary, default="a")) + 1, np.min_scalar_type(len(vocabulary)))
+    id_by_code_point[[ord(character) for character in vocabulary]] = np.arange(len(vocabulary))
+    return _Encoded(id_by_code_point[np.frombuffer(text.encode("utf-32-le"), np.uint32)], vocabulary)

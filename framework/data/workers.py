@@ -4,109 +4,43 @@ import gc
 import multiprocessing
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data._utils.signal_handling import _remove_worker_pids, _set_worker_pids
+from torch.utils.data import DataLoader
 
+from framework.compat.loaders import shut_down_workers, unwatch_workers, watch_workers, worker_processes
 from framework.core.errors import RunError
 from framework.core.tensors import map_tensors
 from framework.distributed.signals import end_with, ending, held_back
 
-_INLINE_BYTES = 2**18
-
-
-class _Inline:
-    """Arrives as a tensor. For a small one, copying costs far less than torch's shared memory."""
-
-    def __init__(self, tensor: Tensor):
-        self.array = tensor.numpy()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return torch.from_numpy, (self.array,)
-
-
-def _pack(tensor: Any) -> Any:
-    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad
-    return _Inline(tensor) if plain and tensor.nbytes <= _INLINE_BYTES and tensor.dtype != torch.bfloat16 else tensor
-
-
-def _unchanged(item: Any) -> Any:
-    return item
-
-
-def _start_worker(parent: int, _worker: int) -> None:
-    end_with(parent)
-    gc.enable()
-
-
-def _require_alive(workers: list[Any]) -> None:
-    for process in workers:
-        if process.exitcode:
-            raise RunError(f"A data loader worker {ending(process.exitcode)}.") from None
-
-
-def _watched(iterator: Any) -> Iterator[Any]:
-    """torch raises a worker's death from a signal handler, at whatever line is running: in an update, or between
-    two collectives. Here it is told of the workers only while their next item is awaited.
-    """
-    pids = tuple(process.pid for process in iterator._workers)
-    while True:
-        try:
-            _set_worker_pids(id(iterator), pids)
-            _require_alive(iterator._workers)
-            item = next(iterator)
-        except StopIteration:
-            return
-        except Exception:
-            _require_alive(iterator._workers)
-            raise
-        finally:
-            _remove_worker_pids(id(iterator))
-        yield item
-
-
-def _start(loader: Any) -> Any:
-    others = multiprocessing.active_children()
-    try:
-        with held_back():  # workers inherit the mask
-            iterator = iter(loader)
-        if loader.num_workers:
-            _remove_worker_pids(id(iterator))
-            iterator._worker_pids_set = False
-    except BaseException:
-        _kill([process for process in multiprocessing.active_children() if process not in others])
-        raise
-    return iterator
-
-
-def _kill(workers: list[Any]) -> None:
-    """They cannot see the SIGTERM that torch and Python's exit would send."""
-    for process in workers:
-        process.kill()
-        process.join()
+_LARGEST_COPIED = 2**18  # bytes; a larger tensor comes from a worker through shared memory
 
 
 @contextmanager
-def loading(
-    kind: Callable[..., Any], dataset: Any, workers: int, state: Any = None, **options: Any
+def open_loader(
+    loader_class: type[DataLoader[Any]], dataset: Any, workers: int, state: Any = None, **options: Any
 ) -> Iterator[tuple[Any, Iterator[Any]]]:
-    """A loader of ready items, and its iterator."""
+    """Yield a loader over a dataset whose items are finished batches, and its iterator. The workers end on exit.
+
+    `state` is what a StatefulDataLoader resumes from, and `options` go to the loader.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*(set_vital|This DataLoader will create|use of fork).*")
-        loader = kind(
+        loader: Any = loader_class(
             dataset,
             batch_size=None,
             num_workers=workers,
-            collate_fn=partial(map_tensors, change=_pack) if workers else _unchanged,
-            worker_init_fn=partial(_start_worker, os.getpid()),
+            collate_fn=partial(map_tensors, change=_prepare_to_send) if workers else lambda item: item,
+            worker_init_fn=partial(_init_worker, os.getpid()),
             multiprocessing_context="fork" if workers else None,
             pin_memory=bool(workers) and torch.cuda.is_initialized(),
-            generator=torch.Generator(),
+            generator=torch.Generator(),  # Without one, making the iterator would draw from the global generator.
             **options,
         )
         if state is not None:
@@ -116,5 +50,74 @@ def loading(
         yield loader, _watched(iterator) if workers else iterator
     finally:
         if workers:
-            iterator._shutdown_workers()
-            _kill(iterator._workers)
+            shut_down_workers(iterator)
+            _kill(worker_processes(iterator))
+
+
+def _start(loader: DataLoader[Any]) -> Iterator[Any]:
+    earlier_children = multiprocessing.active_children()
+    try:
+        with held_back():  # The workers inherit the blocked signals.
+            iterator = iter(loader)
+        if loader.num_workers:
+            unwatch_workers(iterator)
+    except BaseException:
+        _kill(process for process in multiprocessing.active_children() if process not in earlier_children)
+        raise
+    return iterator
+
+
+def _init_worker(parent_pid: int, _worker_id: int) -> None:
+    end_with(parent_pid)
+    gc.enable()  # The parent may have turned the collector off for training.
+
+
+def _watched(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Yield the iterator's items, and raise for a dead worker only while the next item is awaited.
+
+    torch raises from a signal handler, at whatever line is running: in an update, or between two collectives.
+    """
+    workers = worker_processes(iterator)
+    while True:
+        try:
+            watch_workers(iterator)
+            _require_alive(workers)
+            item = next(iterator)
+        except StopIteration:
+            return
+        except Exception:
+            _require_alive(workers)
+            raise
+        finally:
+            unwatch_workers(iterator)
+        yield item
+
+
+def _require_alive(workers: list[BaseProcess]) -> None:
+    for process in workers:
+        if process.exitcode:
+            raise RunError(f"A data loader worker {ending(process.exitcode)}.") from None
+
+
+def _kill(workers: Iterable[BaseProcess]) -> None:
+    """End workers with SIGKILL, because they block the SIGTERM that torch and Python's exit would send."""
+    for process in workers:
+        process.kill()
+        process.join()
+
+
+class _CopiedTensor:
+    """Pickles as an array and arrives as a tensor. For a small tensor, that costs far less than shared memory."""
+
+    def __init__(self, tensor: Tensor):
+        self.array = tensor.numpy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.from_numpy, (self.array,)
+
+
+def _prepare_to_send(value: Any) -> Any:
+    plain = type(value) is Tensor and value.layout == torch.strided and not value.requires_grad
+    if plain and value.nbytes <= _LARGEST_COPIED and value.dtype != torch.bfloat16:  # numpy has no bfloat16.
+        return _CopiedTensor(value)
+    return value

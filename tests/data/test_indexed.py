@@ -10,9 +10,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from framework import ConfigError, Data, Pad, RunError, mix
 from framework.data import FixedAccumulation, MicroBatchAccumulation, Text, Tokens, vocabulary_size
 from framework.data.collate import collate
-from framework.data.indexed import IndexedSource
+from framework.data.indexed import IndexedSource, permute
 from framework.data.loader import split_batch
-from framework.data.permutation import permute
 from tests.jobs import Tagger, assert_weights, classifying, plain_loop, sequences, tagging
 from tests.processes import on_ranks
 
