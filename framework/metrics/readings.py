@@ -1,102 +1,118 @@
-"""What one microbatch reported, kept on the device until someone needs the numbers."""
+"""Reading what a task returned for one microbatch. The numbers stay on the device until someone needs them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from framework.compat.torch_ops import loss_reduction
 from framework.core.errors import RunError
 from framework.core.loss import Loss, Max, Mean, Min, Sum
 from framework.core.tensors import read_numbers
 
-_FORM = 'Return Loss(total, weight), such as Loss(F.cross_entropy(..., reduction="sum"), count), or a bare mean.'
-_MEAN, _SUM = 1, 2  # how torch's losses note their reduction
+# How a reading's value combines with others of its name:
+#   mean      The value is a sum over the weight. Values and weights are added up separately.
+#   average   The value is already divided by the weight. `to_host` turns it into a mean.
+#   library   The value is the state of a torchmetrics object, and the object itself stands in place of a weight.
+#   The other kinds have no weight.
+Kind = Literal["mean", "average", "sum", "max", "min", "library"]
+
+_ADVICE = 'Return Loss(total, weight), such as Loss(F.cross_entropy(..., reduction="sum"), count), or a bare mean.'
+_UNWEIGHTED: dict[type, tuple[Kind, Callable[[Tensor], Tensor]]] = {
+    Sum: ("sum", torch.sum),
+    Max: ("max", torch.max),
+    Min: ("min", torch.min),
+}
 
 
 @dataclass(slots=True)
 class Reading:
-    """One number that one microbatch reported. A torchmetrics object gives its state as value, and itself as weight."""
+    """What one microbatch reported for one metric. A number may be a Python number or a scalar tensor."""
 
     name: str
-    kind: str
+    kind: Kind
     value: Any
     weight: Any
 
 
-_KINDS: dict[type, tuple[str, Any]] = {Sum: ("sum", torch.sum), Max: ("max", torch.max), Min: ("min", torch.min)}
+def read_task_result(result: object, size: int, inspect: bool = False) -> tuple[Tensor, int, list[Reading]]:
+    """Check what a task returned for a microbatch of `size` examples.
 
+    With `inspect`, also look at the loss's last operation, to catch a mean that is given as a sum or the reverse.
 
-def read_task_result(result: Any, size: int, inspect: bool = False) -> tuple[Tensor, int, list[Reading]]:
-    """A scalar, the factor that makes it the microbatch's total, and the readings. The first of those is the loss."""
+    Returns:
+        The scalar to backpropagate, the factor that makes it the microbatch's total, and the readings, of which the
+        first is the loss.
+    """
     loss = result if isinstance(result, Loss) else None
-    scalar = loss.total if loss else result
+    scalar = result if loss is None else loss.total
     if not isinstance(scalar, Tensor):
-        what = "nothing" if result is None else f"a {type(scalar).__name__}" + " as Loss.total" * bool(loss)
-        raise RunError(f"The task returned {what}. {_FORM}")
+        what = "nothing" if result is None else f"a {type(scalar).__name__}"
+        where = "" if loss is None else " as Loss.total"
+        raise RunError(f"The task returned {what}{where}. {_ADVICE}")
     if scalar.ndim:
         if scalar.numel() != 1:
-            raise RunError(f"The task's loss has shape {tuple(scalar.shape)}, and must be one number. {_FORM}")
+            raise RunError(f"The task's loss has shape {tuple(scalar.shape)}, and must be one number. {_ADVICE}")
         scalar = scalar.reshape(())
-        loss = loss and Loss(scalar, loss.weight, loss.metrics)
-    if inspect:
-        _inspect(scalar.grad_fn, loss)
-    return (
-        (scalar, 1, take_readings(loss))
-        if loss
-        else (scalar, size, [Reading("loss", "average", scalar.detach(), size)])
-    )
-
-
-def _inspect(node: Any, loss: Loss | None) -> None:
-    """The last operation often shows that a mean and a sum have been confused."""
-    reduction = getattr(node, "_saved_reduction", None)
+        if loss is not None:
+            loss = Loss(scalar, loss.weight, loss.metrics)
     if loss is None:
-        if reduction == _SUM:
-            raise RunError(f"The task returned a bare sum, but a bare tensor must be a mean. {_FORM}")
-        return
-    name = type(node).__name__
-    plain_mean = name == "MeanBackward0" and "Sum" not in type(node.next_functions[0][0]).__name__
-    if (reduction == _MEAN or plain_mean) and torch.as_tensor(loss.weight).sum() > 1:
-        raise RunError(f"Loss.total is a mean, but it must be the sum that Loss.weight counts. {_FORM}")
+        if inspect and loss_reduction(scalar.grad_fn) == "sum":
+            raise RunError(f"The task returned a bare sum, but a bare tensor must be a mean. {_ADVICE}")
+        return scalar, size, [Reading("loss", "average", scalar.detach(), size)]
+    if inspect and _is_mean(scalar) and torch.as_tensor(loss.weight).sum() > 1:
+        raise RunError(f"Loss.total is a mean, but it must be the sum that Loss.weight counts. {_ADVICE}")
+    return scalar, 1, take_readings(loss)
+
+
+def _is_mean(scalar: Tensor) -> bool:
+    """Return whether the last operation shows that a scalar is a mean. A mean of sums may be meant as a total."""
+    node = scalar.grad_fn
+    if node is not None and type(node).__name__ == "MeanBackward0":
+        source, _ = node.next_functions[0]
+        return "Sum" not in type(source).__name__
+    return loss_reduction(node) == "mean"
 
 
 def take_readings(loss: Loss) -> list[Reading]:
+    """Return the readings of a loss and then of its metrics. This empties the torchmetrics objects among them."""
     weight = _scalar(loss.weight, "Loss.weight")
-    readings: list[Reading] = [Reading("loss", "mean", loss.total.detach(), weight)]
+    readings = [Reading("loss", "mean", loss.total.detach(), weight)]
     if loss.metrics:
         if "loss" in loss.metrics:
             raise RunError("A metric cannot be named loss: that name belongs to Loss.total.")
-        _walk(loss.metrics, "", weight, readings)
+        readings += _read_metrics(loss.metrics, "", weight)
     return readings
 
 
-def _walk(metrics: Mapping[str, Any], prefix: str, weight: Any, readings: list[Reading]) -> None:
+def _read_metrics(metrics: Mapping[str, Any], prefix: str, weight: Tensor | float) -> list[Reading]:
+    readings = []
     for key, metric in metrics.items():
         name = f"{prefix}{key}"
         if isinstance(metric, Mean):
             readings.append(Reading(name, "mean", _scalar(metric.total, name), _scalar(metric.weight, name)))
-        elif type(metric) in _KINDS:
-            kind, over = _KINDS[type(metric)]
+        elif type(metric) in _UNWEIGHTED:
+            kind, reduce = _UNWEIGHTED[type(metric)]
             if not isinstance(metric.value, Tensor):
                 readings.append(Reading(name, kind, _scalar(metric.value, name), None))
             elif metric.value.numel():
-                readings.append(Reading(name, kind, over(metric.value.detach()), None))
-        elif hasattr(metric, "metric_state") and not hasattr(metric, "items"):
-            # The object is emptied each time, so one can serve training, evaluation and fillers alike.
-            state = {
-                slot: list(value) if isinstance(value, list) else value for slot, value in metric.metric_state.items()
-            }
+                readings.append(Reading(name, kind, reduce(metric.value.detach()), None))
+        elif hasattr(metric, "items"):  # a mapping, or a torchmetrics collection
+            readings += _read_metrics(metric, f"{name}/", weight)
+        elif hasattr(metric, "metric_state"):
+            # The object is emptied each time, so that one can serve training, evaluation and fillers alike.
+            state = {slot: list(each) if isinstance(each, list) else each for slot, each in metric.metric_state.items()}
             metric.reset()
             readings.append(Reading(name, "library", state, metric))
-        elif hasattr(metric, "items"):
-            _walk(metric, f"{name}/", weight, readings)
         elif metric is not None:
             readings.append(Reading(name, "mean", _scalar(metric, name), weight))
+    return readings
 
 
-def _scalar(value: Any, name: str) -> Any:
+def _scalar(value: Any, name: str) -> Tensor | float:
+    """Return one number as a Python number or a detached tensor without dimensions, and refuse anything else."""
     if isinstance(value, Tensor):
         if value.ndim == 0:
             return value.detach() if value.requires_grad else value
@@ -105,19 +121,19 @@ def _scalar(value: Any, name: str) -> Any:
         raise RunError(f"{name} must be one number, but has shape {tuple(value.shape)}. Sum it.")
     if isinstance(value, int | float):
         return value
-    if getattr(value, "size", None) == 1:
+    if getattr(value, "size", None) == 1:  # numpy's
         return value.item()
     raise RunError(f"{name} must be a number or a tensor, not {type(value).__name__}.")
 
 
 def to_host(lists: list[list[Reading]]) -> list[list[Reading]]:
-    """The same readings with Python numbers, for one read of the device per dtype."""
-    numbers = iter(
-        read_numbers([part for readings in lists for each in readings for part in (each.value, each.weight)])
-    )
-    return [[_summed(one.name, one.kind, next(numbers), next(numbers)) for one in each] for each in lists]
+    """Return the same readings with Python numbers, at the cost of one read of the device for each dtype."""
+    on_device = [number for readings in lists for each in readings for number in (each.value, each.weight)]
+    numbers = iter(read_numbers(on_device))
+    return [[_with_numbers(each, next(numbers), next(numbers)) for each in readings] for readings in lists]
 
 
-def _summed(name: str, kind: str, value: Any, weight: Any) -> Reading:
-    """An `average` is a mean whose value has yet to be multiplied by its weight."""
-    return Reading(name, "mean", value * weight, weight) if kind == "average" else Reading(name, kind, value, weight)
+def _with_numbers(reading: Reading, value: Any, weight: Any) -> Reading:
+    if reading.kind == "average":
+        return Reading(reading.name, "mean", value * weight, weight)
+    return Reading(reading.name, reading.kind, value, weight)

@@ -1,124 +1,101 @@
-"""Running totals in Python numbers, which keeps counts exact, and their reduction over ranks."""
+"""Running totals of metrics, and their reduction over ranks. They are Python numbers, which keeps counts exact."""
 
-import copy
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from framework.compat.torchmetrics import compute_from, merge_states, merges_incrementally, unsynchronised_copy
 from framework.core.errors import RunError
 from framework.core.tensors import map_tensors
 from framework.distributed.world import World
-from framework.metrics.readings import Reading
+from framework.metrics.readings import Kind, Reading
 
 
 class Totals:
+    """The sums of many microbatches' readings, by the name of the metric."""
+
     def __init__(self) -> None:
-        self.entries: dict[str, list[Any]] = {}  # by name: the kind, the value and the weight
-        self.library: dict[str, Any] = {}  # a private, empty copy of each torchmetrics object
+        # Each entry is [kind, value, weight], as checkpoints store it. A torchmetrics value is a list of states.
+        self.entries: dict[str, list[Any]] = {}
+        self._torchmetrics: dict[str, Any] = {}  # an empty copy of each torchmetrics object, to compute with
 
     def add(self, readings: Iterable[Reading]) -> None:
+        """Add readings that have been through `to_host`."""
         for reading in readings:
-            name, kind, value, weight = reading.name, reading.kind, reading.value, reading.weight
-            if kind == "library":
-                if name not in self.library:
-                    self.library[name] = _private_copy(weight)
-                value, weight = [map_tensors(value, lambda tensor: tensor.detach().cpu())], None
-            elif weight == 0:  # its total may be 0 / 0
-                value = 0
-            self._merge(name, kind, value, weight)
-
-    def _merge(self, name: str, kind: str, value: Any, weight: Any) -> None:
-        entry = self.entries.get(name)
-        if entry is None:
-            self.entries[name] = [kind, list(value) if kind == "library" else value, weight]
-        elif entry[0] != kind:
-            raise RunError(f"The metric {name} is reported both as a {entry[0]} and as a {kind}.")
-        elif kind in ("max", "min"):
-            entry[1] = value if math.isnan(value) else (max if kind == "max" else min)(entry[1], value)
-        else:
-            entry[1] += value
-            if kind == "mean":
-                entry[2] += weight
-            elif kind == "library" and name in self.library:
-                _fold(entry[1], self.library[name])
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.entries
+            if reading.kind == "library":
+                if reading.name not in self._torchmetrics:
+                    self._torchmetrics[reading.name] = unsynchronised_copy(reading.weight)
+                state = map_tensors(reading.value, lambda tensor: tensor.detach().cpu())
+                self._merge(reading.name, "library", [state], None)
+            else:
+                value = 0 if reading.weight == 0 else reading.value  # A total over nothing may be 0 / 0.
+                self._merge(reading.name, reading.kind, value, reading.weight)
 
     def absorb(self, entries: Mapping[str, list[Any]]) -> None:
-        for name, entry in entries.items():
-            self._merge(name, *entry)
+        """Add the `entries` of other totals, or a `state_dict`."""
+        for name, (kind, value, weight) in entries.items():
+            self._merge(name, kind, value, weight)
+
+    def _merge(self, name: str, kind: Kind, value: Any, weight: Any) -> None:
+        if name not in self.entries:
+            self.entries[name] = [kind, list(value) if kind == "library" else value, weight]
+            return
+        earlier_kind, total, total_weight = self.entries[name]
+        if earlier_kind != kind:
+            raise RunError(f"The metric {name} is reported both as a {earlier_kind} and as a {kind}.")
+        if kind == "mean":
+            total += value
+            total_weight += weight
+        elif kind == "sum":
+            total += value
+        elif kind == "library":
+            total.extend(value)
+            metric = self._torchmetrics.get(name)
+            if metric is not None and merges_incrementally(metric):
+                total = [merge_states(metric, total)]
+        elif math.isnan(value):  # Python's max and min keep a NaN only as their first argument.
+            total = value
+        else:
+            total = max(total, value) if kind == "max" else min(total, value)
+        self.entries[name] = [kind, total, total_weight]
+
+    def state_dict(self) -> dict[str, list[Any]]:
+        return self.entries
 
     def reduce(self, world: World) -> "Totals":
         """Return the totals of all ranks, and empty these. Collective. Ranks need not have the same names."""
-        gathered = world.all_gather_object((self.entries, self.library))
+        gathered = world.all_gather_object((self.entries, self._torchmetrics))
         self.entries = {}
         combined = Totals()
-        for entries, library in gathered:
-            combined.library |= library
+        for entries, torchmetrics in gathered:
+            combined._torchmetrics |= torchmetrics
             combined.absorb(entries)
         return combined
 
     def values(self, prefix: str) -> dict[str, float]:
+        """Return each metric's value as `PREFIX/NAME`. A mean that has no weight has no value."""
         values: dict[str, float] = {}
-        for name, (kind, value, weight) in self.entries.items():
+        for name, (kind, total, weight) in self.entries.items():
             key = f"{prefix}/{name}"
             if kind == "library":
-                if name in self.library:
-                    values |= _spread(key, _compute(value, self.library[name]))
+                metric = self._torchmetrics.get(name)  # After a resume, it is unknown until it is next reported.
+                if metric is not None:
+                    state = merge_states(metric, total) if len(total) > 1 else total[0]
+                    values |= _flatten(key, compute_from(metric, state))
             elif kind != "mean":
-                values[key] = value
+                values[key] = total
             elif weight:
-                values[key] = value / weight
+                values[key] = total / weight
         return values
 
 
-def _private_copy(metric: Any) -> Any:
-    private = copy.deepcopy(metric).cpu()
-    private.reset()
-    private.sync_on_compute = private._to_sync = False
-    return private
-
-
-def _combine(states: list[dict[str, Any]], metric: Any) -> dict[str, Any]:
-    """Treat each microbatch as torchmetrics treats a rank."""
-    combined: dict[str, Any] = {}
-    for slot, reduction in metric._reductions.items():
-        values = [state[slot] for state in states]
-        if isinstance(values[0], list):
-            combined[slot] = [item for value in values for item in value]
-        elif getattr(reduction, "__name__", "") == "dim_zero_cat":
-            combined[slot] = reduction(values)
-        else:
-            stacked = torch.stack(torch.broadcast_tensors(*values))
-            combined[slot] = reduction(stacked) if reduction else stacked
-    return combined
-
-
-def _fold(states: list[dict[str, Any]], metric: Any) -> None:
-    """Keep one state where merging in steps gives what merging at once would."""
-    stepwise = ("dim_zero_sum", "dim_zero_max", "dim_zero_min")
-    if all(getattr(reduction, "__name__", "") in stepwise for reduction in metric._reductions.values()):
-        states[:] = [_combine(states, metric)]
-
-
-def _compute(states: list[dict[str, Any]], metric: Any) -> Any:
-    metric.reset()
-    for slot, value in (_combine(states, metric) if len(states) > 1 else states[0]).items():
-        setattr(metric, slot, value)
-    metric._update_count = 1
-    result = metric.compute()
-    metric.reset()
-    return result
-
-
-def _spread(key: str, result: Any) -> dict[str, float]:
+def _flatten(key: str, result: Any) -> dict[str, float]:
+    """Give each number of a nested result its own key, such as `KEY/0` for the first class."""
     if isinstance(result, Tensor):
         result = result.tolist()
     if not isinstance(result, Mapping | list | tuple):
         return {key: result}
     parts = result.items() if isinstance(result, Mapping) else enumerate(result)
-    return {name: value for part, each in parts for name, value in _spread(f"{key}/{part}", each).items()}
+    return {name: value for part, inner in parts for name, value in _flatten(f"{key}/{part}", inner).items()}

@@ -1,4 +1,4 @@
-"""Groups, schedules, precision and clipping: the parts of an update."""
+"""The parts of an update: parameter groups, optimizers, schedules, precision and clipping."""
 
 from framework.optim.gradients import ClipNorm, ClipPerGroup, ClipValue, NoClipping
 from framework.optim.groups import NO_DECAY

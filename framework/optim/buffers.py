@@ -5,42 +5,48 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from framework.compat.torch_modules import persistent_buffer_slots
 from framework.core.tensors import flatten, scatter
 
 
 class BufferBackup:
-    """Covers the buffers in the model's state dict. They are copied end to end, a few kernels a step."""
+    """A copy of the buffers in a model's state dict. It is false if the model has none.
+
+    The buffers of each dtype are copied end to end, so a step pays only a few kernels.
+    """
 
     def __init__(self, model: nn.Module):
-        self._slots = [
-            (module._buffers, name)
-            for module in model.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and not buffer.is_meta and name not in module._non_persistent_buffers_set
-        ]
-        self._before: list[Tensor] = []
+        self._slots = persistent_buffer_slots(model)
+        self._copies: list[Tensor] = []
         self._shapes: list[list[torch.Size]] = []
 
     def __bool__(self) -> bool:
         return bool(self._slots)
 
-    def _by_dtype(self) -> list[list[Tensor]]:
-        alike: dict[torch.dtype, list[Tensor]] = {}
-        for owner, name in self._slots:  # looked up each time, because a module may assign a new tensor
-            if (buffer := owner[name]) is not None:
-                alike.setdefault(buffer.dtype, []).append(buffer.data)
-        return list(alike.values())
-
     def remember(self) -> None:
+        """Copy the buffers, before a step's forward passes change them."""
         lists = self._by_dtype()
-        self._before, self._shapes = [flatten(each) for each in lists], _shapes(lists)
+        self._copies = [flatten(buffers) for buffers in lists]
+        self._shapes = _shapes(lists)
 
     def keep_if(self, ok: Tensor, share: Callable[[Tensor], Tensor]) -> None:
-        """`share` gives all replicas the values of the first."""
+        """Keep the new values if the boolean `ok` is true, and otherwise restore the remembered ones.
+
+        The values then pass through `share`, which gives all data-parallel ranks those of the first.
+        """
         lists = self._by_dtype()
-        if _shapes(lists) == self._shapes:  # a buffer that sizes itself has no earlier value to return to
-            for buffers, before in zip(lists, self._before):
-                scatter(share(torch.where(ok, flatten(buffers), before)), buffers)
+        if _shapes(lists) != self._shapes:  # A buffer that has resized itself has no earlier value to return to.
+            return
+        for buffers, remembered in zip(lists, self._copies):
+            scatter(share(torch.where(ok, flatten(buffers), remembered)), buffers)
+
+    def _by_dtype(self) -> list[list[Tensor]]:
+        by_dtype: dict[torch.dtype, list[Tensor]] = {}
+        for table, name in self._slots:
+            buffer = table[name]  # It is looked up each time, because a module may assign a new tensor.
+            if buffer is not None:
+                by_dtype.setdefault(buffer.dtype, []).append(buffer.data)
+        return list(by_dtype.values())
 
 
 def _shapes(lists: list[list[Tensor]]) -> list[list[torch.Size]]:

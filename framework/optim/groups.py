@@ -1,52 +1,50 @@
-"""Sorting parameters into groups, and building the optimizers that serve them."""
+"""Sorting parameters into groups, and building the optimizers that update them."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from framework.compat.torch_ops import optimizers_without_dynamo
 from framework.core.catalog import KINDS, Catalog, ParameterInfo, as_list
 from framework.core.errors import ConfigError, nearest, require, require_choice
 
-Factory = Callable[..., Optimizer]
-Rules = Mapping[str, Mapping[str, Any] | None]
+Factory = Callable[..., Optimizer]  # an optimizer's class, or a partial of one
+Rules = Mapping[str, Mapping[str, Any] | None]  # the setting `optimizer.groups`; a rule that is None is switched off
 
 NO_DECAY = {"kinds": ["bias", "norm"], "weight_decay": 0.0}
-_SELECTORS = ("match", "kinds", "optimizer")
+_RULE_KEYS = ("match", "kinds", "optimizer")  # Every other key of a rule is a setting of the optimizer.
 
 
 @dataclass(eq=False)
 class Group:
-    name: str  # the rules that apply, joined by +, or "default"
+    """One of an optimizer's parameter groups, with the trainable parameters of it that this rank holds."""
+
+    name: str  # the names of the rules that apply, joined by +, or "default"
     optimizer: Optimizer
-    index: int
-    entries: list[ParameterInfo]  # held by this rank
+    index: int  # its place in `optimizer.param_groups`
+    entries: list[ParameterInfo]
     parameters: list[nn.Parameter]
 
     @property
     def settings(self) -> dict[str, Any]:
-        """torch's parameter group. Its `lr` is without the phase schedule and the live scale."""
+        """torch's dict for the group. Its `lr` is the base rate, without the phase schedule and the live scale."""
         return self.optimizer.param_groups[self.index]
 
 
-@contextmanager
-def _without_compiler() -> Iterator[None]:
-    """The first optimizer would import torch's compiler, which takes as long as importing torch."""
-    guarded = Optimizer.add_param_group
-    Optimizer.add_param_group = inspect.unwrap(guarded)  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        Optimizer.add_param_group = guarded  # type: ignore[method-assign]
+class _PlannedGroup(NamedTuple):
+    name: str
+    entries: list[ParameterInfo]
+    settings: dict[str, Any]
 
 
 def construct(factory: Factory, groups: list[dict[str, Any]], key: str = "optimizer") -> Optimizer:
+    """Build an optimizer, and report what it refuses as an error in the setting `key`."""
     try:
-        with _without_compiler():
+        with optimizers_without_dynamo():
             optimizer = factory(groups)
     except (ValueError, TypeError) as error:
         raise ConfigError(f"{key}: {error}") from error
@@ -55,78 +53,91 @@ def construct(factory: Factory, groups: list[dict[str, Any]], key: str = "optimi
 
 
 def check_rules(factory: Factory, rules: Rules) -> None:
-    """Try the settings on a stand-in parameter. torch checks those of an optimizer, but not of a group."""
-    stand_in = nn.Parameter(nn.Parameter().new_zeros(1, 1))
+    """Refuse wrong settings without needing a model. torch checks an optimizer's settings, but not a group's."""
+    stand_in = nn.Parameter(torch.zeros(1, 1))
     construct(factory, [{"params": [stand_in]}])
     for name, rule in rules.items():
-        key = f"optimizer.groups.{name}"
         if rule is None:
             continue
+        key = f"optimizer.groups.{name}"
         require(isinstance(rule, Mapping), f"{key} must be a mapping of settings, such as {{lr: 1e-4}}.")
         for kind in as_list(rule.get("kinds")):
             require_choice(f"{key}.kinds", kind, KINDS)
-        own = rule.get("optimizer") or factory
-        probe = construct(own, [{"params": [stand_in]}], key)
-        settings = {setting: value for setting, value in rule.items() if setting not in _SELECTORS}
-        for setting, value in settings.items():
-            if setting not in probe.defaults:
-                hint = nearest(setting, [*probe.defaults, *_SELECTORS])
-                raise ConfigError(f"{key}.{setting} is not a setting of {type(probe).__name__}. {hint}")
-            if isinstance(probe.defaults[setting], int | float):
+        optimizer = construct(rule.get("optimizer") or factory, [{"params": [stand_in]}], key)
+        for setting, value in _optimizer_settings(rule).items():
+            if setting not in optimizer.defaults:
+                hint = nearest(setting, [*optimizer.defaults, *_RULE_KEYS])
+                raise ConfigError(f"{key}.{setting} is not a setting of {type(optimizer).__name__}. {hint}")
+            if isinstance(optimizer.defaults[setting], int | float):
                 require(isinstance(value, int | float) and value >= 0, f"{key}.{setting} cannot be {value!r}.")
 
 
 def build_groups(catalog: Catalog, optimizer: Factory | Optimizer, rules: Rules) -> list[Group]:
-    """A parameter gets the settings of every rule that selects it. Where they clash, the later rule wins."""
-    trainable = [entry for entry in catalog if entry.parameter.requires_grad]
-    require(trainable, "The model has no trainable parameters.")
+    """Build the groups of the trainable parameters and their optimizers, and note each entry's group in the catalog.
+
+    A parameter gets the settings of every rule that selects it. Where they clash, the later rule wins.
+    """
+    require(any(entry.parameter.requires_grad for entry in catalog), "The model has no trainable parameters.")
     if isinstance(optimizer, Optimizer):
         require(not rules, "Give groups with an optimizer class or partial, not with a finished optimizer.")
         return _adopt(catalog, optimizer)
     check_rules(optimizer, rules)
+    groups = []
+    for factory, plans in _plan_groups(catalog, optimizer, rules).items():
+        parameters = [[entry.parameter for entry in plan.entries] for plan in plans]
+        built = construct(factory, [{**plan.settings, "params": list(own)} for plan, own in zip(plans, parameters)])
+        for index, plan in enumerate(plans):
+            groups.append(Group(plan.name, built, index, plan.entries, parameters[index]))
+    return groups
+
+
+def _plan_groups(catalog: Catalog, default: Factory, rules: Rules) -> dict[Factory, list[_PlannedGroup]]:
+    """Make a group of the parameters that the same rules select, and list the groups under their optimizer."""
     active = {name: rule for name, rule in rules.items() if rule is not None}
     selected = {name: _select(catalog, name, rule) for name, rule in active.items()}
     members: dict[tuple[str, ...], list[ParameterInfo]] = {}
     for entry in catalog:
         entry.group = None
-    for entry in trainable:
-        names = tuple(name for name in active if entry in selected[name])
-        entry.group = "+".join(names) or "default"
-        members.setdefault(names, []).append(entry)
+        if entry.parameter.requires_grad:
+            names = tuple(name for name in active if entry in selected[name])
+            members.setdefault(names, []).append(entry)
 
-    planned: dict[Factory, list[tuple[str, list[ParameterInfo], dict[str, Any]]]] = {}
+    planned: dict[Factory, list[_PlannedGroup]] = {}
     for names in sorted(members, key=lambda names: [list(active).index(name) for name in names]):
-        settings = {key: value for name in names for key, value in active[name].items()}
-        factory = settings.get("optimizer") or optimizer
-        settings = {key: value for key, value in settings.items() if key not in _SELECTORS}
+        group_name = "+".join(names) or "default"
+        for entry in members[names]:
+            entry.group = group_name
+        merged = {key: value for name in names for key, value in active[name].items()}
         held = [entry for entry in members[names] if entry.held]
-        planned.setdefault(factory, []).append(("+".join(names) or "default", held, settings))
-    groups = []
-    for factory, plans in planned.items():
-        built = construct(factory, [{**own, "params": [e.parameter for e in held]} for _, held, own in plans])
-        for index, (name, held, _) in enumerate(plans):
-            groups.append(Group(name, built, index, held, [entry.parameter for entry in held]))
-    return groups
+        plan = _PlannedGroup(group_name, held, _optimizer_settings(merged))
+        planned.setdefault(merged.get("optimizer") or default, []).append(plan)
+    return planned
+
+
+def _optimizer_settings(rule: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in rule.items() if key not in _RULE_KEYS}
 
 
 def _select(catalog: Catalog, name: str, rule: Mapping[str, Any]) -> set[ParameterInfo]:
-    """Those that `match` names or that are of one of the `kinds`. With neither, the name is the pattern."""
+    """Return the entries that `match` names, and those of the `kinds`. With neither, the rule's name is the pattern."""
     kinds = as_list(rule.get("kinds"))
     patterns = rule.get("match", None if kinds else str(name))
-    return {*catalog.select(patterns, f"optimizer.groups.{name}"), *(e for e in catalog if e.kind in kinds)}
+    matched = set(catalog.select(patterns, f"optimizer.groups.{name}"))
+    return matched | {entry for entry in catalog if entry.kind in kinds}
 
 
 def _adopt(catalog: Catalog, optimizer: Optimizer) -> list[Group]:
-    known = {id(entry.parameter): entry for entry in catalog}
+    """Return the groups of an optimizer that the user has built, and freeze the parameters that it lacks."""
+    entry_of = {id(entry.parameter): entry for entry in catalog}
     groups = []
     for index, settings in enumerate(optimizer.param_groups):
         require(
-            all(id(parameter) in known for parameter in settings["params"]),
+            all(id(parameter) in entry_of for parameter in settings["params"]),
             "The optimizer holds parameters that are not the placed model's, so it would update nothing. "
             "Give a partial instead, such as functools.partial(torch.optim.AdamW, lr=1e-3).",
         )
         name = settings.get("name", f"group{index}" if index else "default")
-        entries = [known[id(parameter)] for parameter in settings["params"] if parameter.requires_grad]
+        entries = [entry_of[id(parameter)] for parameter in settings["params"] if parameter.requires_grad]
         for entry in entries:
             entry.group = name
         groups.append(Group(name, optimizer, index, entries, [entry.parameter for entry in entries]))

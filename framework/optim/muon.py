@@ -9,14 +9,25 @@ from torch import Tensor
 
 from framework.core.tensors import local, region, whole
 
-_BATCH_ELEMENTS = 2**24
+_BATCH_ELEMENTS = 2**24  # Matrices are stacked up to this many numbers, which bounds the extra memory.
 
 
 class Muon(torch.optim.Optimizer):
-    """Momentum, made orthogonal by Newton-Schulz iterations.
+    """SGD with momentum, whose update of each matrix is made orthogonal by Newton-Schulz iterations.
 
-    Unlike torch's, it works on all matrices of one shape at once, takes convolutions and sharded
-    parameters, and on a CPU iterates in the parameters' dtype, where bfloat16 would be slow.
+    Unlike torch's, it works on all matrices of one shape at once, takes convolutions and sharded parameters, and on
+    a CPU iterates in the parameters' dtype, because bfloat16 is slow there.
+
+    Args:
+        params: Parameters or groups of them. Each must have at least two dimensions.
+        lr: The learning rate.
+        weight_decay: The decoupled weight decay, as in AdamW.
+        momentum: The decay of the gradient's running average.
+        nesterov: Whether to use Nesterov momentum.
+        ns_coefficients: The coefficients of the linear, cubic and quintic terms of an iteration.
+        eps: The smallest norm that a matrix is divided by before the iterations.
+        ns_steps: The number of iterations.
+        adjust_lr_fn: How the rate is scaled for a matrix's shape. With "match_rms_adamw", AdamW's rates carry over.
     """
 
     def __init__(
@@ -33,41 +44,47 @@ class Muon(torch.optim.Optimizer):
     ):
         if min(lr, weight_decay, momentum) < 0:
             raise ValueError("lr, weight_decay and momentum cannot be negative")
-        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov, "eps": eps}
-        defaults |= {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}  # type: ignore[dict-item]
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "eps": eps,
+            "ns_coefficients": ns_coefficients,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+        }
         super().__init__(params, defaults)
         if any(parameter.ndim < 2 for group in self.param_groups for parameter in group["params"]):
             raise ValueError("Muon takes only matrices. Give the other parameters a group with another optimizer")
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Update every parameter that has a gradient. With sharded parameters, this is collective."""
         for group in self.param_groups:
-            alike: dict[tuple[Any, ...], list[Tensor]] = {}
+            by_shape: dict[tuple[object, ...], list[Tensor]] = {}  # A matrix goes with those shaped as its transpose.
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    alike.setdefault((*sorted(_matrix_shape(parameter)), parameter.dtype), []).append(parameter)
-            for parameters in alike.values():
+                    by_shape.setdefault((*sorted(_matrix_shape(parameter)), parameter.dtype), []).append(parameter)
+            for parameters in by_shape.values():
                 count = max(1, _BATCH_ELEMENTS // parameters[0].numel())
                 for start in range(0, len(parameters), count):
-                    self._update(parameters[start : start + count], group)
+                    batch = parameters[start : start + count]
+                    directions = torch.stack([self._wide_direction(parameter, group) for parameter in batch])
+                    for parameter, direction in zip(batch, _orthogonalise(directions, group)):
+                        _descend(parameter, direction, group)
 
-    def _update(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        momentum, wide = group["momentum"], []
-        for parameter in parameters:
-            state = self.state[parameter]
-            if not state:
-                state["momentum_buffer"] = torch.zeros_like(parameter)
-            average = state["momentum_buffer"].lerp_(parameter.grad, 1 - momentum)
-            direction = whole(parameter.grad.lerp(average, momentum) if group["nesterov"] else average).flatten(1)
-            wide.append(direction.T if len(direction) > direction.shape[1] else direction)
-        for parameter, matrix in zip(parameters, _orthogonalise(torch.stack(wide), group)):
-            rows, columns = _matrix_shape(parameter)
-            matching = group["adjust_lr_fn"] == "match_rms_adamw"
-            factor = 0.2 * math.sqrt(max(rows, columns)) if matching else math.sqrt(max(1, rows / columns))
-            direction = (matrix.T if rows > columns else matrix).reshape(parameter.shape)[region(parameter)]
-            if group["weight_decay"]:
-                local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
-            local(parameter).add_(direction, alpha=-group["lr"] * factor)
+    def _wide_direction(self, parameter: Tensor, group: dict[str, Any]) -> Tensor:
+        """Update the momentum, and return the whole direction of descent as a matrix that is no taller than wide."""
+        assert parameter.grad is not None
+        state = self.state[parameter]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(parameter)
+        direction = state["momentum_buffer"].lerp_(parameter.grad, 1 - group["momentum"])
+        if group["nesterov"]:
+            direction = parameter.grad.lerp(direction, group["momentum"])
+        matrix = whole(direction).flatten(1)
+        return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
 
 
 def _matrix_shape(parameter: Tensor) -> tuple[int, int]:
@@ -81,7 +98,19 @@ def _orthogonalise(matrices: Tensor, group: dict[str, Any]) -> Tensor:
     matrices = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=group["eps"])
     for _ in range(group["ns_steps"]):
         gram = matrices @ matrices.mT
-        matrices = torch.baddbmm(
-            matrices, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), matrices, beta=linear
-        )
+        polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=linear)
     return matrices
+
+
+def _descend(parameter: Tensor, wide_direction: Tensor, group: dict[str, Any]) -> None:
+    """Decay this rank's part of a parameter, and move it along its part of the direction."""
+    rows, columns = _matrix_shape(parameter)
+    if group["adjust_lr_fn"] == "match_rms_adamw":
+        factor = 0.2 * math.sqrt(max(rows, columns))
+    else:
+        factor = math.sqrt(max(1, rows / columns))
+    direction = (wide_direction.T if rows > columns else wide_direction).reshape(parameter.shape)
+    if group["weight_decay"]:
+        local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
+    local(parameter).add_(direction[region(parameter)], alpha=-group["lr"] * factor)

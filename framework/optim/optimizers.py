@@ -1,95 +1,100 @@
-"""The optimizers of a run, stepped as one and saved by parameter name."""
+"""The optimizers of a run, stepped as one and saved by parameter name.
+
+Stock Adam, AdamW and SGD take a fast path: torch's fused kernels are called directly, on the optimizer's own state.
+The kernels take the gradients' divisor and the skip flag as tensors, so the host reads nothing from the device. That
+also saves the Python in `step()`, which is a fifth of a small model's step. Any other optimizer has `step()` called.
+"""
 
 import copy
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from framework.compat.torch_ops import fused_adam_, fused_adamw_, fused_sgd_, step_hooks
 from framework.core.errors import require
 from framework.core.tensors import constant, is_sharded, local
 from framework.optim.gradients import Gradients
 from framework.optim.groups import Group
 
-# The config, a torch scheduler or a live change decides these, so a checkpoint must not.
+_Rate = Tensor | float
+
+_FUSED_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+_AMSGRAD_STATE = (*_ADAM_STATE, "max_exp_avg_sq")
+# The config, a torch scheduler or a live change decides these settings, so a checkpoint must not.
 _SET_FROM_OUTSIDE = {"lr", "initial_lr", "max_lr", "min_lr", "weight_decay", "betas", "eps"}
 _SET_FROM_OUTSIDE |= {"momentum", "base_momentum", "max_momentum"}
 
 
+@dataclass
+class _Member:
+    """One optimizer of the run."""
+
+    optimizer: Optimizer
+    groups: list[int]  # the places of its groups among all groups
+    fusable: bool  # whether all of those can take the fast path
+
+
 class Optimizers:
+    """All optimizers of a run. Most runs have one, but a group may name its own."""
+
     def __init__(self, groups: list[Group], device: torch.device):
         self.groups = groups
         self.members = list({id(group.optimizer): group.optimizer for group in groups}.values())
-        self._places = [[n for n, group in enumerate(groups) if group.optimizer is each] for each in self.members]
-        self._fused = {n: Fused(group) for n, group in enumerate(groups) if can_fuse(group)}
-        self._fusable = [all(n in self._fused for n in places) for places in self._places]
-        self._recast = any(p.grad_dtype != p.dtype for group in groups for p in group.parameters)
-        self.initial = [copy.deepcopy(_settings(group)) for group in groups]
-        self._flags = torch.zeros(2, dtype=torch.float32, device=device).unbind()
-        self._one = constant(1, torch.float32, device)
         for optimizer in self.members:
-            closure = inspect.signature(optimizer.step).parameters.get("closure")
-            require(
-                closure is None or closure.default is not closure.empty,
-                f"{type(optimizer).__name__} evaluates the loss several times in a step, which is not supported.",
-            )
+            _require_no_closure(optimizer)
         for group in groups:
-            if "foreach" in group.settings and any(map(is_sharded, group.parameters)):
-                group.settings["foreach"] = False  # it fails on a mix of meshes
+            _avoid_faulty_kernels(group)
+        self.initial = [copy.deepcopy(_own_settings(group)) for group in groups]  # each group's settings as built
+        self._fused = {place: _FusedGroup(group) for place, group in enumerate(groups) if _can_fuse(group)}
+        self._members = []
+        for optimizer in self.members:
+            places = [place for place, group in enumerate(groups) if group.optimizer is optimizer]
+            self._members.append(_Member(optimizer, places, fusable=self._fused.keys() >= set(places)))
+        self._mixed_dtypes = any(each.grad_dtype != each.dtype for group in groups for each in group.parameters)
+        # The kernels take their flags as float32 tensors.
+        self._applied = torch.zeros((), dtype=torch.float32, device=device)
+        self._skipped = torch.zeros((), dtype=torch.float32, device=device)
+        self._one = constant(1, torch.float32, device)
 
-    def step(self, gradients: Gradients, rates: Sequence[Any], ok: Tensor) -> None:
-        """Update the parameters, unless `ok` is false."""
-        applied, skip = self._flags
-        applied.copy_(ok)
-        torch.sub(self._one, applied, out=skip)
-        if self._recast:
-            self._cast_to_weights(gradients)
-        for optimizer, places, fusable in zip(self.members, self._places, self._fusable):
-            hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-            if fusable and not gradients.sparse and not hooked:
-                for n in places:
-                    if gradients.dtype == torch.float64:  # the kernels take only a float32 divisor
-                        gradients.apply(n)
-                    divisor = gradients.divisors[n]
-                    self._fused[n].step(gradients.parameters[n], gradients.tensors[n], rates[n], divisor, applied, skip)
+    def step(self, gradients: Gradients, rates: Sequence[_Rate], ok: Tensor) -> None:
+        """Update the parameters with each group's rate. If the boolean `ok` is false, nothing changes."""
+        self._applied.copy_(ok)
+        torch.sub(self._one, self._applied, out=self._skipped)
+        grad_dtypes = _cast_to_weights(gradients) if self._mixed_dtypes else {}
+        for member in self._members:
+            if member.fusable and not gradients.sparse and not any(step_hooks(member.optimizer)):
+                for place in member.groups:
+                    if gradients.dtype == torch.float64:  # The kernels take only a float32 divisor.
+                        gradients.apply(place)
+                    self._fused[place].step(gradients, place, rates[place], self._applied, self._skipped)
             elif ok:
-                self._general(optimizer, places, gradients, rates)
-        if self._recast:
-            self._restore_gradient_dtypes(gradients)
+                self._call_step(member, gradients, rates)
+        for parameter, dtype in grad_dtypes.items():
+            parameter.grad = None
+            parameter.grad_dtype = dtype
 
     @torch.no_grad()
-    def _general(self, optimizer: Optimizer, places: list[int], gradients: Gradients, rates: Sequence[Any]) -> None:
-        bases = [self.groups[n].settings["lr"] for n in places]
-        for n, base in zip(places, bases):
-            gradients.apply(n)
-            self.groups[n].settings["lr"] = None if base is None else float(rates[n])
-        optimizer.step()
-        for n, base in zip(places, bases):
-            self.groups[n].settings["lr"] = base
-            if n in self._fused:
-                self._fused[n].forget()
-
-    def _cast_to_weights(self, gradients: Gradients) -> None:
-        self._wider = []
-        for n, parameters in enumerate(gradients.parameters):
-            gradients.apply(n)
-            for place, parameter in enumerate(parameters):
-                if parameter.grad is not None and parameter.grad.dtype != parameter.dtype:
-                    self._wider.append((parameter, parameter.grad_dtype))
-                    cast, parameter.grad = parameter.grad.to(parameter.dtype), None
-                    parameter.grad_dtype, parameter.grad = parameter.dtype, cast
-                    gradients.tensors[n][place] = local(cast)
-
-    def _restore_gradient_dtypes(self, gradients: Gradients) -> None:
-        for parameter, dtype in self._wider:
-            parameter.grad, parameter.grad_dtype = None, dtype
+    def _call_step(self, member: _Member, gradients: Gradients, rates: Sequence[_Rate]) -> None:
+        """Call the optimizer's own `step()`, with true gradients, and with the scheduled rates in its groups."""
+        base_rates = {place: self.groups[place].settings["lr"] for place in member.groups}
+        for place, base_rate in base_rates.items():
+            gradients.apply(place)
+            if base_rate is not None:  # An optimizer that finds its own rate may have none.
+                self.groups[place].settings["lr"] = float(rates[place])
+        member.optimizer.step()
+        for place, base_rate in base_rates.items():
+            self.groups[place].settings["lr"] = base_rate
+            if place in self._fused:
+                self._fused[place].forget_state()
 
     def by_parameter(self) -> dict[str, dict[str, Any]]:
-        """The state of each parameter that has any."""
+        """Return the state of each parameter that has any, by the parameter's name, with its optimizer's class."""
         return {
             entry.name: {"class": type(group.optimizer).__name__, **state}
             for group in self.groups
@@ -100,135 +105,184 @@ class Optimizers:
     def load_by_parameter(self, states: dict[str, dict[str, Any]]) -> None:
         """Take over the states that an optimizer of the same class left. Other parameters start afresh."""
         for group in self.groups:
-            on_device = group.settings.get("fused") or group.settings.get("capturable")
+            counts_on_device = group.settings.get("fused") or group.settings.get("capturable")
             for entry in group.entries:
-                state = dict(states.get(entry.name, {}))
                 group.optimizer.state.pop(entry.parameter, None)
+                state = dict(states.get(entry.name, {}))
                 if state.pop("class", None) == type(group.optimizer).__name__:
-                    if isinstance(state.get("step"), Tensor) and not on_device:
+                    if isinstance(state.get("step"), Tensor) and not counts_on_device:
                         state["step"] = state["step"].cpu()
                     group.optimizer.state[entry.parameter] = state
         for fused in self._fused.values():
-            fused.forget()
+            fused.forget_state()
 
     def learned_settings(self) -> dict[str, dict[str, Any]]:
-        """What optimizers keep in their groups, such as an estimated step size."""
+        """Return what optimizers have changed in their own groups, such as an estimated step size, by group name."""
         return {
             group.name: {
                 key: value
-                for key, value in _settings(group).items()
-                if key not in _SET_FROM_OUTSIDE and not _same(value, initial.get(key))
+                for key, value in _own_settings(group).items()
+                if key not in _SET_FROM_OUTSIDE and _may_have_changed(value, initial.get(key))
             }
             for group, initial in zip(self.groups, self.initial)
         }
 
     def load_learned_settings(self, learned: dict[str, dict[str, Any]]) -> None:
+        """Put back what `learned_settings` returned."""
         for group in self.groups:
             group.settings.update(learned.get(group.name, {}))
 
 
-def _settings(group: Group) -> dict[str, Any]:
+def _require_no_closure(optimizer: Optimizer) -> None:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    require(
+        closure is None or closure.default is not closure.empty,
+        f"{type(optimizer).__name__} evaluates the loss several times in a step, which is not supported.",
+    )
+
+
+def _avoid_faulty_kernels(group: Group) -> None:
+    # On a CPU, torch 2.13's fused SGD gives wrong numbers for 16-bit parameters.
+    if type(group.optimizer) is SGD and any(each.is_cpu and each.itemsize == 2 for each in group.parameters):
+        group.settings["fused"] = False
+    # The foreach kernels fail on parameters that lie on different meshes.
+    if "foreach" in group.settings and any(map(is_sharded, group.parameters)):
+        group.settings["foreach"] = False
+
+
+def _own_settings(group: Group) -> dict[str, Any]:
+    """Return a group's settings, without those that depend on the model or on how it is parallelised."""
     return {key: value for key, value in group.settings.items() if key not in ("params", "param_names", "foreach")}
 
 
-def _same(value: Any, initial: Any) -> bool:
-    return callable(value) or (not isinstance(value, Tensor) and value == initial)
+def _may_have_changed(value: Any, initial: Any) -> bool:
+    return not callable(value) and (isinstance(value, Tensor) or value != initial)
 
 
-_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+def _cast_to_weights(gradients: Gradients) -> dict[nn.Parameter, torch.dtype | None]:
+    """Give each true gradient the dtype of its parameter, as optimizers need. Return the `grad_dtype`s to put back."""
+    grad_dtypes = {}
+    for place, parameters in enumerate(gradients.parameters):
+        tensors = gradients.apply(place)
+        for position, parameter in enumerate(parameters):
+            if parameter.grad is not None and parameter.grad.dtype != parameter.dtype:
+                grad_dtypes[parameter] = parameter.grad_dtype
+                cast = parameter.grad.to(parameter.dtype)
+                parameter.grad = None  # torch refuses a `grad_dtype` that the present gradient does not have.
+                parameter.grad_dtype = parameter.dtype
+                parameter.grad = cast
+                tensors[position] = local(cast)
+    return grad_dtypes
 
 
-def can_fuse(group: Group) -> bool:
-    settings, kind = group.settings, type(group.optimizer)
-    if kind not in (Adam, AdamW, SGD) or settings["fused"] is False or settings["differentiable"]:
+def _can_fuse(group: Group) -> bool:
+    settings = group.settings
+    if type(group.optimizer) not in (Adam, AdamW, SGD) or settings["fused"] is False or settings["differentiable"]:
         return False
-    # Zeroed momentum stands in for torch's special first step, which is the same only without dampening.
-    if kind is SGD and settings["dampening"]:
+    # Zeroed momentum stands in for SGD's special first step, which is the same only without dampening.
+    if type(group.optimizer) is SGD and settings["dampening"]:
         return False
-    # On a CPU, torch 2.13's fused SGD gives wrong numbers for 16-bit parameters.
-    if kind is SGD and any(parameter.is_cpu and parameter.itemsize == 2 for parameter in group.parameters):
-        settings["fused"] = False
-        return False
-    return all(parameter.dtype in _DTYPES for parameter in group.parameters)
+    return all(parameter.dtype in _FUSED_DTYPES for parameter in group.parameters)
 
 
 @dataclass
-class _Alike:
-    """The parameters of one dtype that have a gradient."""
+class _KernelArguments:
+    """The lists for one call of a kernel, which takes parameters of one dtype."""
 
-    places: list[int]  # among all that have one
-    parameters: list[Tensor]
-    slots: list[list[Tensor]]
+    positions: list[int] = field(default_factory=list)  # among the group's parameters that have a gradient
+    parameters: list[Tensor] = field(default_factory=list)
+    state: dict[str, list[Tensor]] = field(default_factory=dict)  # by torch's keys, such as "exp_avg"
 
 
-class Fused:
+class _FusedGroup:
+    """Updates one group of a stock Adam, AdamW or SGD by the fused kernel, on cached lists of its state."""
+
     def __init__(self, group: Group):
-        self.group = group
-        self.adam = type(group.optimizer) is not SGD
-        self._cached_for: Any = None
+        self._group = group
+        self._is_adam = type(group.optimizer) is not SGD
+        self._calls: list[_KernelArguments] = []
+        self._step_counts = torch.empty(0)  # Adam's; each parameter's "step" is a view of one element
+        self._cache_key: object = None
 
-    def forget(self) -> None:
-        """The optimizer's state was replaced."""
-        self._cached_for = None
+    def forget_state(self) -> None:
+        """Drop the cached lists, because the optimizer's state tensors may have been replaced."""
+        self._cache_key = None
 
-    def _slots(self, settings: dict[str, Any]) -> tuple[str, ...]:
-        if self.adam:
-            return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + settings["amsgrad"]]
-        return ("momentum_buffer",) if settings["momentum"] else ()
-
-    def _gather(self, present: list[nn.Parameter], slots: tuple[str, ...]) -> None:
-        states = [self.group.optimizer.state[parameter] for parameter in present]
-        if self.adam:  # the step counts become views of one tensor, so that one addition advances them all
-            device = present[0].device
-            counts = [torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=device) for state in states]
-            self._counts = torch.stack(counts)
-            for state, count in zip(states, self._counts):
-                state["step"] = count
-        by_dtype: dict[torch.dtype, _Alike] = {}
-        for place, (parameter, state) in enumerate(zip(present, states)):
-            for slot in slots:  # one that was loaded may have been saved in another precision
-                state[slot] = (
-                    torch.zeros_like(parameter) if state.get(slot) is None else state[slot].to(parameter.dtype)
-                )
-            names = (*slots, "step") if self.adam else slots
-            alike = by_dtype.setdefault(parameter.dtype, _Alike([], [], [[] for _ in names]))
-            alike.places.append(place)
-            alike.parameters.append(local(parameter).detach())
-            for column, name in zip(alike.slots, names):
-                column.append(local(state[name]))
-        self._lists = list(by_dtype.values())
-
-    def step(
-        self,
-        present: list[nn.Parameter],
-        grads: list[Tensor],
-        lr: Any,
-        divisor: Tensor | None,
-        ok: Tensor,
-        skip: Tensor,
-    ) -> None:
-        if not present:
+    def step(self, gradients: Gradients, place: int, lr: _Rate, applied: Tensor, skipped: Tensor) -> None:
+        """Update the group, which has this `place` in `gradients`. One of the two flags is 1, and the other 0."""
+        parameters = gradients.parameters[place]
+        if not parameters:
             return
-        settings = self.group.settings
-        slots = self._slots(settings)
-        wanted = (slots, len(present) == len(self.group.parameters) or list(map(id, present)))
-        if wanted != self._cached_for:
-            self._gather(present, slots)
-            self._cached_for = wanted
-        shared = {"lr": lr, "weight_decay": settings["weight_decay"], "maximize": settings["maximize"]}
-        shared |= {"grad_scale": divisor, "found_inf": skip}
-        if self.adam:
-            self._counts.add_(ok)
-        for alike in self._lists:
-            mine = grads if len(self._lists) == 1 else [grads[place] for place in alike.places]
-            if self.adam:
-                means, squares, *peaks, steps = alike.slots
-                kernel: Any = torch._fused_adamw_ if settings["decoupled_weight_decay"] else torch._fused_adam_
-                first, second = settings["betas"]
-                state = (means, squares, peaks[0] if peaks else [], steps)
-                options = {"beta1": first, "beta2": second, "eps": settings["eps"], "amsgrad": bool(peaks)}
-                kernel(alike.parameters, mine, *state, **options, **shared)
+        group = self._group
+        settings = group.optimizer.param_groups[group.index]  # This is `group.settings`, without the call.
+        state_keys: tuple[str, ...]
+        if self._is_adam:
+            state_keys = _AMSGRAD_STATE if settings["amsgrad"] else _ADAM_STATE
+        else:
+            state_keys = ("momentum_buffer",) if settings["momentum"] else ()
+        subset = None if len(parameters) == len(group.parameters) else list(map(id, parameters))
+        if self._cache_key != (state_keys, subset):
+            self._cache_state(parameters, state_keys)
+            self._cache_key = (state_keys, subset)
+
+        options = {
+            "lr": lr,
+            "weight_decay": settings["weight_decay"],
+            "maximize": settings["maximize"],
+            "grad_scale": gradients.divisors[place],
+            "found_inf": skipped,
+        }
+        if self._is_adam:
+            self._step_counts.add_(applied)
+        tensors = gradients.tensors[place]
+        for call in self._calls:
+            grads = tensors if len(self._calls) == 1 else [tensors[position] for position in call.positions]
+            if self._is_adam:
+                kernel = fused_adamw_ if settings["decoupled_weight_decay"] else fused_adam_
+                beta1, beta2 = settings["betas"]
+                kernel(
+                    call.parameters,
+                    grads,
+                    call.state["exp_avg"],
+                    call.state["exp_avg_sq"],
+                    call.state.get("max_exp_avg_sq", []),
+                    call.state["step"],
+                    beta1=beta1,
+                    beta2=beta2,
+                    eps=settings["eps"],
+                    amsgrad=bool(settings["amsgrad"]),
+                    **options,
+                )
             else:
-                options = {"momentum": settings["momentum"], "dampening": 0, "nesterov": settings["nesterov"]}
-                momenta = alike.slots[0] if slots else []
-                torch._fused_sgd_(alike.parameters, mine, momenta, is_first_step=False, **options, **shared)
+                fused_sgd_(
+                    call.parameters,
+                    grads,
+                    call.state.get("momentum_buffer", []),
+                    momentum=settings["momentum"],
+                    dampening=0,
+                    nesterov=settings["nesterov"],
+                    is_first_step=False,
+                    **options,
+                )
+
+    def _cache_state(self, parameters: list[nn.Parameter], state_keys: tuple[str, ...]) -> None:
+        """Create any state that these parameters lack, and list it for the kernels."""
+        states = [self._group.optimizer.state[parameter] for parameter in parameters]
+        if self._is_adam:  # The step counts become views of one tensor, so that one addition advances them all.
+            device = parameters[0].device
+            counts = [torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=device) for state in states]
+            self._step_counts = torch.stack(counts)
+            for state, count in zip(states, self._step_counts):
+                state["step"] = count
+        by_dtype: dict[torch.dtype, _KernelArguments] = {}
+        for position, (parameter, state) in enumerate(zip(parameters, states)):
+            call = by_dtype.setdefault(parameter.dtype, _KernelArguments())
+            call.positions.append(position)
+            call.parameters.append(local(parameter).detach())
+            for key in state_keys:
+                if state.get(key) is None:
+                    state[key] = torch.zeros_like(parameter)
+                elif key != "step":  # A loaded state may have been saved in another precision.
+                    state[key] = state[key].to(parameter.dtype)
+                call.state.setdefault(key, []).append(local(state[key]))
+        self._calls = list(by_dtype.values())

@@ -4,23 +4,32 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from framework.core.duration import WORK, Duration, Length
 from framework.core.errors import ConfigError, nearest, require, require_choice, require_positive
 from framework.core.timeline import Timeline
 
+# Each gives the value between `start` and `end`, when the share `done` of a phase has passed.
 CURVES: dict[str, Callable[[float, float, float, float], float]] = {
-    "linear": lambda a, b, p, power: a + (b - a) * p,
-    "cosine": lambda a, b, p, power: b + (a - b) * (1 + math.cos(math.pi * p)) / 2,
-    "exponential": lambda a, b, p, power: a * (b / a) ** p,
-    "power": lambda a, b, p, power: a + (b - a) * p**power,
+    "linear": lambda start, end, done, power: start + (end - start) * done,
+    "cosine": lambda start, end, done, power: end + (start - end) * (1 + math.cos(math.pi * done)) / 2,
+    "exponential": lambda start, end, done, power: start * (end / start) ** done,
+    "power": lambda start, end, done, power: start + (end - start) * done**power,
 }
 
 
 @dataclass(frozen=True)
 class Phase:
-    """Lasts for `duration`, which may be `rest`, or `until` a point. Without `to`, it holds its value."""
+    """One stretch of a `Schedule`. It needs either `duration` or `until`.
+
+    Args:
+        duration: How long it lasts, such as 100, "5%", "2epochs" or "1e9tokens". "rest" is what other phases leave.
+        until: The point of the run at which it ends, in the same units.
+        to: The multiplier at its end. By default, it holds the value that it starts with.
+        curve: The shape of the way there.
+        power: The exponent of the curve "power".
+    """
 
     duration: Length | None = None
     until: Length | None = None
@@ -30,12 +39,47 @@ class Phase:
 
     @property
     def takes_rest(self) -> bool:
+        """Whether the phase lasts for what the other phases leave of the run."""
         return str(self.duration).strip().lower() == "rest"
+
+
+class Segment(NamedTuple):
+    """A phase as it lies in one run: from the position `first` up to `stop`, it goes from `start` to `end`."""
+
+    first: int
+    stop: int
+    start: float
+    end: float
+    phase: Phase
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A schedule laid over one run. Called with a position, counted in `unit`, it returns the multiplier there."""
+
+    segments: list[Segment]
+    final: float  # the multiplier after the last segment
+    unit: str
+
+    def __call__(self, position: float) -> float:
+        for first, stop, start, end, phase in self.segments:
+            if position < stop:
+                return CURVES[phase.curve](start, end, (position - first) / (stop - first), phase.power)
+        return self.final
 
 
 @dataclass
 class Schedule:
-    """A multiplier of the learning rate. In Python: `Schedule(0.01).then(100, to=1).then("rest", to=0)`."""
+    """A multiplier of the learning rate that goes through phases, and then holds its last value.
+
+    Args:
+        start: The multiplier at the first update.
+        phases: The phases in order, by name. Each is a `Phase` or a mapping of its arguments; None leaves one out.
+        step_on: Whether the multiplier moves after each update, or only after each epoch.
+
+    Example:
+        Schedule(0.01).then(100, to=1).then("rest", to=0, curve="cosine")
+    """
 
     start: float = 1.0
     phases: Mapping[str, Phase | Mapping[str, Any] | None] = field(default_factory=dict)
@@ -44,98 +88,99 @@ class Schedule:
     def __post_init__(self) -> None:
         require_choice("scheduler.step_on", self.step_on, ["step", "epoch"])
         _require_multiplier("scheduler.start", self.start)
-        require(isinstance(self.phases or {}, Mapping), "scheduler.phases must be a mapping of named phases.")
-        self.named = {name: _phase(name, phase) for name, phase in (self.phases or {}).items() if phase is not None}
+        given = self.phases or {}
+        require(isinstance(given, Mapping), "scheduler.phases must be a mapping of named phases.")
+        self.named = {name: _checked_phase(name, phase) for name, phase in given.items() if phase is not None}
         require(sum(phase.takes_rest for phase in self.named.values()) < 2, "Only one phase can last for the rest.")
-        value = self.start
+        start = self.start
         for name, phase in self.named.items():
-            target = value if phase.to is None else phase.to
+            end = start if phase.to is None else phase.to
             require(
-                phase.curve != "exponential" or (value > 0 and target > 0),
+                phase.curve != "exponential" or (start > 0 and end > 0),
                 f"scheduler.phases.{name} is exponential, so it cannot begin or end at 0.",
             )
-            value = target
+            start = end
 
     def then(self, duration: Length | None = None, **phase: Any) -> "Schedule":
-        """A copy with one more phase."""
+        """Return a copy with one more phase. The arguments are those of `Phase`."""
         return replace(self, phases={**self.named, f"phase{len(self.named) + 1}": Phase(duration, **phase)})
 
-    def plan(self, timeline: Timeline) -> "Curve":
-        total = timeline.total
-        lengths: dict[str, Fraction] = {}
+    def plan(self, timeline: Timeline) -> Curve:
+        """Lay the phases over a run, and refuse those that do not fit it."""
+        unit, amounts = self._in_common_unit(timeline)
+        segments = []
+        begins = Fraction(0)  # Positions stay exact, so that rounding does not add up over phases.
+        start = self.start
+        for place, (name, phase) in enumerate(self.named.items()):
+            if phase.takes_rest:
+                later = list(self.named)[place + 1 :]
+                require(all(self.named[each].until is None for each in later), "Phases after the rest need a duration.")
+                ends = timeline.total.amount - sum(amounts[each] for each in later)
+            elif phase.duration is None:
+                ends = amounts[name]
+            else:
+                ends = begins + amounts[name]
+            segment = Segment(math.ceil(begins), math.ceil(ends), start, start if phase.to is None else phase.to, phase)
+            key = f"scheduler.phases.{name}"
+            require(
+                segment.stop >= segment.first,
+                f"{key} would end at {segment.stop} {unit}, before it begins at {segment.first}.",
+            )
+            require(
+                unit != timeline.total.unit or segment.stop <= timeline.end,
+                f"{key} ends at {segment.stop} {unit}, but the run has only {timeline.end}.",
+            )
+            segments.append(segment)
+            begins = ends
+            start = segment.end
+        return Curve(segments, start, unit)
+
+    def _in_common_unit(self, timeline: Timeline) -> tuple[str, dict[str, Fraction]]:
+        """Return the unit that all phases convert to, and in it the `duration` or `until` of each but the rest."""
+        amounts = {}
         units = set()
         for name, phase in self.named.items():
             if phase.takes_rest:
-                units.add(total.unit)
-            else:
-                given = phase.until if phase.duration is None else phase.duration
-                span = timeline.span(Duration.parse(given or 0, zero=True))
-                lengths[name] = span.amount
-                units.add(span.unit)
-        unit = next(iter(units), total.unit)
+                units.add(timeline.total.unit)
+                continue
+            length = phase.until if phase.duration is None else phase.duration
+            span = timeline.span(Duration.parse(length or 0, zero=True))
+            amounts[name] = span.amount
+            units.add(span.unit)
         require(
             len(units) < 2,
             f"The schedule's phases mix {' and '.join(sorted(units))}, which cannot be converted into each other "
-            f"here. The run, and so % and rest, is measured in {total.unit}.",
+            f"here. The run, and so % and rest, is measured in {timeline.total.unit}.",
         )
+        unit = next(iter(units), timeline.total.unit)
         require(
             unit != "epochs" or self.step_on == "epoch" or not self.named,
             "The schedule needs the number of steps in an epoch, but data.train is a stream of unknown length. "
             "Give the duration in steps, give the stream a __len__, or set scheduler.step_on=epoch.",
         )
-        segments, begin, value = [], Fraction(0), self.start
-        for place, (name, phase) in enumerate(self.named.items()):
-            if phase.takes_rest:
-                later = list(self.named.items())[place + 1 :]
-                require(all(each.until is None for _, each in later), "Phases after the rest need a duration.")
-                end = total.amount - sum(lengths[other] for other, _ in later)
-            else:
-                end = lengths[name] + (0 if phase.duration is None else begin)
-            key, first, last = f"scheduler.phases.{name}", math.ceil(begin), math.ceil(end)
-            require(last >= first, f"{key} would end at {last} {unit}, before it begins at {first}.")
-            require(
-                unit != total.unit or last <= timeline.end,
-                f"{key} ends at {last} {unit}, but the run has only {timeline.end}.",
-            )
-            target = value if phase.to is None else phase.to
-            segments.append((first, last, value, target, phase))
-            begin, value = end, target
-        return Curve(segments, value, unit)
-
-
-@dataclass(frozen=True)
-class Curve:
-    """A schedule laid over one run: the multiplier at each position."""
-
-    segments: list[tuple[int, int, float, float, Phase]]
-    final: float
-    unit: str
-
-    def __call__(self, position: float) -> float:
-        for first, last, begin, target, phase in self.segments:
-            if position < last:
-                return CURVES[phase.curve](begin, target, (position - first) / (last - first), phase.power)
-        return self.final
+        return unit, amounts
 
 
 def _require_multiplier(key: str, value: object) -> None:
     require(isinstance(value, int | float) and 0 <= value < math.inf, f"{key} must be 0 or more, not {value!r}.")
 
 
-def _phase(name: str, given: Phase | Mapping[str, Any]) -> Phase:
-    key, known = f"scheduler.phases.{name}", [each.name for each in fields(Phase)]
-    if not isinstance(given, Phase):
-        require(isinstance(given, Mapping), f"{key} must be a mapping, such as {{duration: 100, to: 1.0}}.")
-        for setting in given:
+def _checked_phase(name: str, phase: Phase | Mapping[str, Any]) -> Phase:
+    key = f"scheduler.phases.{name}"
+    if not isinstance(phase, Phase):
+        require(isinstance(phase, Mapping), f"{key} must be a mapping, such as {{duration: 100, to: 1.0}}.")
+        known = [each.name for each in fields(Phase)]
+        for setting in phase:
             if setting not in known:
                 raise ConfigError(f"{key}.{setting} is not a setting of a phase. {nearest(setting, known)}")
-        given = Phase(**given)
-    require((given.duration is None) != (given.until is None), f"{key} needs either a duration or an until.")
-    for setting, value in (("duration", given.duration), ("until", given.until)):
-        if value is not None and not given.takes_rest:
-            Duration.parse(value, f"{key}.{setting}", WORK, zero=True)
-    require_choice(f"{key}.curve", given.curve, CURVES)
-    require_positive(f"{key}.power", given.power)
-    if given.to is not None:
-        _require_multiplier(f"{key}.to", given.to)
-    return given
+        phase = Phase(**phase)
+    require((phase.duration is None) != (phase.until is None), f"{key} needs either a duration or an until.")
+    if phase.until is not None:
+        Duration.parse(phase.until, f"{key}.until", WORK, zero=True)
+    if phase.duration is not None and not phase.takes_rest:
+        Duration.parse(phase.duration, f"{key}.duration", WORK, zero=True)
+    require_choice(f"{key}.curve", phase.curve, CURVES)
+    require_positive(f"{key}.power", phase.power)
+    if phase.to is not None:
+        _require_multiplier(f"{key}.to", phase.to)
+    return phase
