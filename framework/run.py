@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 
+from framework.distributed.allocator import allow_allocator_tuning
 from framework.distributed.signals import interruption
 
 
@@ -13,6 +14,7 @@ def main() -> int:
     # without starting CUDA, after which it could not fork.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    allow_allocator_tuning()
     interruption.listen_until_exit()  # This comes before the slow imports, so that an early signal is not fatal.
 
     from framework.launch.processes import exit_at_once, without_collection

@@ -1,38 +1,42 @@
-"""Garbage collection, at the same steps on all ranks."""
+"""Garbage collection during training. If ranks collect at different steps, each pause holds up all of them."""
 
 import gc
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from framework.core.errors import require_count
 
-
-class _Frozen:
-    for_good = False
-
-
-def freeze_for_good() -> None:
-    """No later collection will search the objects that exist now, nor copy the pages that children share."""
-    gc.freeze()
-    _Frozen.for_good = True
+_frozen_for_good = False
 
 
 @dataclass
 class AutoGC:
-    """Leave collection to Python."""
+    """Leave garbage collection to Python."""
+
+    @property
+    def interval(self) -> int | None:
+        """None, because `after_step` never has anything to do."""
+        return None
 
     @contextmanager
     def training(self) -> Iterator[None]:
+        """Leave the collector as it is."""
         yield
 
     def after_step(self, step: int) -> None:
-        pass
+        """Do nothing."""
 
 
 @dataclass
 class ManualGC:
-    """Collect young objects every `every` steps and all every `full_every`, so no rank waits for another."""
+    """Turn off Python's garbage collector during training, and collect at the same steps on all ranks.
+
+    Args:
+        every: The steps between two collections of young objects.
+        full_every: The steps between two collections of all objects.
+    """
 
     every: int = 10
     full_every: int = 1000
@@ -41,18 +45,19 @@ class ManualGC:
         require_count("gc.every", self.every)
         require_count("gc.full_every", self.full_every)
 
+    @property
+    def interval(self) -> int | None:
+        """`after_step` has something to do only at multiples of this."""
+        return math.gcd(self.every, self.full_every)
+
     @contextmanager
     def training(self) -> Iterator[None]:
-        was_frozen = _Frozen.for_good or gc.get_freeze_count() > 0  # counting them takes a while
-        gc.freeze()  # a full pass then skips the million objects that importing torch made
-        try:
-            with collector(enabled=False):
-                yield
-        finally:
-            if not was_frozen:
-                gc.unfreeze()
+        """Turn the collector off until exit, and hide from it the objects that exist already."""
+        with _existing_objects_frozen(), collector(enabled=False):
+            yield
 
     def after_step(self, step: int) -> None:
+        """Collect, if it is due after this step."""
         if step % self.full_every == 0:
             gc.collect()
         elif step % self.every == 0:
@@ -61,9 +66,36 @@ class ManualGC:
 
 @contextmanager
 def collector(*, enabled: bool) -> Iterator[None]:
+    """Turn Python's automatic garbage collection on or off until exit."""
     was_enabled = gc.isenabled()
     (gc.enable if enabled else gc.disable)()
     try:
         yield
     finally:
         (gc.enable if was_enabled else gc.disable)()
+
+
+def freeze_for_good() -> None:
+    """Hide the existing objects from all later collections, so that none copies the pages that children share.
+
+    Only a process that belongs to the framework may call this.
+    """
+    global _frozen_for_good
+    gc.freeze()
+    _frozen_for_good = True
+
+
+@contextmanager
+def _existing_objects_frozen() -> Iterator[None]:
+    """Let full collections skip the million objects that importing torch made."""
+    if _frozen_for_good:
+        gc.freeze()
+        yield
+    elif gc.get_freeze_count():  # The caller has frozen objects, and what is added to those cannot be taken out again.
+        yield
+    else:
+        gc.freeze()
+        try:
+            yield
+        finally:
+            gc.unfreeze()

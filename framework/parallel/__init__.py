@@ -1,4 +1,4 @@
-"""Placing the model on ranks, and executing microbatches there."""
+"""Parallel training: placing the model on ranks, and running microbatches there."""
 
 from framework.parallel.options import DDP, FSDP, HSDP, Parallel, Pipeline, TensorParallel
 

@@ -1,21 +1,26 @@
-"""FSDP's units: the modules whose parameters are gathered together, and what FSDP needs to be safe on them."""
+"""FSDP's units, which are the modules whose parameters are gathered together, and the checks that make them safe.
+
+FSDP assumes that all ranks call the same units in the same order, and get gradients for the same parameters. Where
+they do not, it hangs or silently adds up unrelated numbers. `FSDPUnits` mends what it can, and raises for the rest.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from framework.compat.torch_distributed import before_fsdp_reduces, refresh_fsdp_requires_grad
+from framework.compat.torch_tracing import is_view, tree_leaves, tree_map_only
 from framework.core.errors import RunError
-from framework.distributed.world import World
 from framework.parallel.replicated import sparse_parameters
 
-_END = -1
+_END_OF_PASS = -1  # is announced in place of a unit's number
 _ADVICE = (
     "All ranks must use the same blocks in the same order. Name only such blocks in parallel.blocks, or none: "
     "parallel.blocks=[]."
@@ -23,120 +28,127 @@ _ADVICE = (
 
 
 def unshardable(model: nn.Module) -> set[nn.Parameter]:
-    """FSDP takes no scalars and no sparse gradients, and only one dtype in a unit."""
-    sizes: Counter[torch.dtype] = Counter()
+    """Return the parameters that must stay whole. FSDP takes only dense, contiguous arrays of one dtype."""
+    numbers_by_dtype: Counter[torch.dtype] = Counter()
     for parameter in model.parameters():
-        sizes[parameter.dtype] += parameter.numel()
-    usual = max(sizes, key=sizes.__getitem__, default=None)
-    odd = {p for p in model.parameters() if not (p.ndim and p.numel() and p.dtype == usual and p.is_contiguous())}
-    return odd | sparse_parameters(model)
+        numbers_by_dtype[parameter.dtype] += parameter.numel()
+    usual_dtype = max(numbers_by_dtype, key=numbers_by_dtype.__getitem__, default=None)
+    return sparse_parameters(model) | {
+        parameter
+        for parameter in model.parameters()
+        if not (parameter.ndim and parameter.numel() and parameter.dtype == usual_dtype and parameter.is_contiguous())
+    }
 
 
-def uses(modules: Iterable[nn.Module]) -> Counter[nn.Parameter]:
-    """Under how many names the modules hold each parameter."""
-    return Counter(parameter for each in modules for _, parameter in each.named_parameters(remove_duplicate=False))
+def count_names(module: nn.Module) -> Counter[nn.Parameter]:
+    """Count the names under which a module holds each parameter. A tied parameter has several."""
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
-class Units:
-    """`lines` lists the sets of ranks that gather and reduce with each other."""
+class FSDPUnits:
+    """The units that are sharded over one mesh. `host_group` is a gloo group of the same ranks."""
 
-    def __init__(self, world: World, mesh: Any, lines: list[list[int]], reduce_dtype: torch.dtype | None):
-        self.mesh, self.policy = mesh, MixedPrecisionPolicy(reduce_dtype=reduce_dtype, cast_forward_inputs=False)
-        self.used: set[nn.Parameter] = set()  # those that this rank has computed a gradient for
-        self._reached: Counter[nn.Module] = Counter()  # how often a backward pass has reduced each unit
+    def __init__(self, mesh: DeviceMesh, host_group: dist.ProcessGroup | None, reduce_dtype: torch.dtype | None):
+        self.host_group = host_group
+        self._mesh = mesh
+        self._policy = MixedPrecisionPolicy(reduce_dtype=reduce_dtype, cast_forward_inputs=False)
+        self._units: dict[str, nn.Module] = {}  # without the root; a unit's number is its place here
+        self._sharded: list[nn.Module] = []  # with the root
         self._outputs: list[Tensor] = []  # of the units, in this forward pass
-        self._peers = dist.new_subgroups_by_enumeration(lines, world.timeout, backend="gloo")[0]
-        self._modules: list[Any] = []
-        self._names: list[str] = []
-        self._calls: list[tuple[Any, Tensor]] = []
+        self._announcements: list[tuple[dist.Work, Tensor]] = []  # those that have yet to be compared
+        self._used: set[nn.Parameter] = set()  # those that this rank has computed a gradient for, in this update
+        self._reductions: Counter[nn.Module] = Counter()  # how often each unit has been reduced, in this update
 
     def add(self, modules: Mapping[str, nn.Module], whole: set[nn.Parameter]) -> None:
-        """Shard each module but for the `whole` parameters. They are freed again after its forward pass."""
+        """Shard each module, except for the `whole` parameters. A unit is gathered for each of its passes."""
         for name, module in modules.items():
-            module.register_forward_hook(self._see_outputs)
+            module.register_forward_hook(self._after_forward)
             self._shard(module, whole, reshard_after_forward=True)
-            module.register_forward_pre_hook(partial(self._announce, len(self._names)), prepend=True)
-            self._names.append(name)
+            module.register_forward_pre_hook(partial(self._announce, len(self._units)), prepend=True)
+            self._units[name] = module
 
     def add_root(self, module: nn.Module, whole: set[nn.Parameter]) -> None:
-        """Shard what is left. It stays gathered from the forward pass to the backward pass."""
+        """Shard what no unit has. That stays gathered from the forward pass to the backward pass."""
         self._shard(module, whole)
 
     def _shard(self, module: nn.Module, whole: set[nn.Parameter], **options: Any) -> None:
-        fully_shard(module, mesh=self.mesh, mp_policy=self.policy, ignored_params=whole, **options)
-        self._modules.append(module)
-        if group := _group(module):
-            group.post_backward = partial(self._fill_unused, module, group, group.post_backward)
+        fully_shard(module, mesh=self._mesh, mp_policy=self._policy, ignored_params=whole, **options)
+        before_fsdp_reduces(module, partial(self._fill_unused, module))
+        self._sharded.append(module)
 
-    def _fill_unused(self, module: nn.Module, group: Any, post_backward: Any, *args: Any) -> None:
-        """FSDP reduces only the gradients that this rank has, so ranks that differ would mix them up."""
-        self._reached[module] += group.is_unsharded
-        for each in group.fsdp_params if group.is_unsharded else ():
-            parameter = each.unsharded_param
-            if parameter.grad is not None:
-                self.used.add(each.sharded_param)
-            elif parameter.requires_grad:
-                parameter.grad = torch.zeros_like(parameter)
-        post_backward(*args)
+    def _fill_unused(self, module: nn.Module, gathered_copies: dict[nn.Parameter, nn.Parameter]) -> None:
+        """Give unused parameters zeros. FSDP sends only the gradients that exist, so ranks would mix them up."""
+        self._reductions[module] += 1
+        for sharded, gathered in gathered_copies.items():
+            if gathered.grad is not None:
+                self._used.add(sharded)
+            elif gathered.requires_grad:
+                gathered.grad = torch.zeros_like(gathered)
 
     @torch.compiler.disable
-    def _announce(self, number: int, *_: Any) -> None:
-        """Ranks that call different units would gather each other's parameters, and never notice."""
-        highest = torch.tensor([number, -number], device="cpu")
-        self._calls.append((dist.all_reduce(highest, dist.ReduceOp.MAX, self._peers, async_op=True), highest))
-        if number == _END or self.mesh.device_type == "cpu":  # with a GPU, the host can run ahead
-            self._compare_calls()
-
-    def _compare_calls(self) -> None:
-        calls, self._calls = self._calls, []
-        for work, highest in calls:
+    def _announce(self, number: int, *_hook_arguments: Any) -> None:
+        """Tell the other ranks which unit this one is about to gather, and raise if they are at another."""
+        extremes = torch.tensor([number, -number], device="cpu")  # These become the maximum and minus the minimum.
+        work = dist.all_reduce(extremes, dist.ReduceOp.MAX, self.host_group, async_op=True)
+        self._announcements.append((work, extremes))
+        if number != _END_OF_PASS and self._mesh.device_type != "cpu":  # With a GPU, the host may run ahead.
+            return
+        announcements, self._announcements = self._announcements, []
+        for work, extremes in announcements:
             work.wait()
-            if highest.sum():
-                raise RunError(f"Only some ranks called {self._names[int(highest[0])]}. {_ADVICE}")
+            highest, minus_lowest = extremes.tolist()
+            if highest != -minus_lowest:
+                raise RunError(f"Only some ranks called {list(self._units)[highest]}. {_ADVICE}")
 
     @torch.compiler.disable
-    def _see_outputs(self, module: nn.Module, inputs: Any, outputs: Any) -> Any:
-        """An in-place operation on a view, such as a Linear's output, would drop FSDP's backward hook."""
-        if any(map(_is_view, tree_leaves(outputs))):
-            outputs = tree_map_only(_is_view, Tensor.clone, outputs)
+    def _after_forward(self, module: nn.Module, inputs: Any, outputs: Any) -> Any:
+        # An in-place operation on a view, such as a Linear's output, would drop FSDP's backward hook.
+        if any(map(_is_view_with_grad, tree_leaves(outputs))):
+            outputs = tree_map_only(_is_view_with_grad, Tensor.clone, outputs)
         self._outputs += [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor) and leaf.requires_grad]
         return outputs
 
-    def end_pass(self, root: Tensor | None = None) -> Any:
-        """A rank whose `root` is a constant must still go back through its units, as the others do."""
-        outputs, self._outputs = self._outputs, []
-        if self._names:
-            self._announce(_END)
-        if root is None or root.requires_grad:
-            return root
-        return sum((each.flatten()[:0].sum() for each in outputs), root + root.new_zeros((), requires_grad=True))
+    def end_pass(self) -> None:
+        """End a forward pass, and raise if ranks have called different units in it. Collective."""
+        self._outputs = []
+        if self._units:
+            self._announce(_END_OF_PASS)
 
-    def take_reached(self) -> list[int]:
-        reached, self._reached = self._reached, Counter()
-        return [reached[module] for module in self._modules[: len(self._names)]]
+    def end_training_pass(self, loss: Tensor) -> Tensor:
+        """Do `end_pass`, and return the loss to backpropagate.
 
-    def check_reached(self, mine: list[int], means: list[float]) -> None:
-        """Ranks that go back through different units of one size have summed unrelated gradients."""
-        for name, count, mean in zip(self._names, mine, means):
+        A constant loss is tied to the units' outputs, so that this rank goes back through them as the others do.
+        """
+        outputs = self._outputs
+        self.end_pass()
+        if loss.requires_grad:
+            return loss
+        return sum((output.flatten()[:0].sum() for output in outputs), loss + loss.new_zeros((), requires_grad=True))
+
+    def take_usage(self) -> tuple[set[nn.Parameter], list[int]]:
+        """Return the parameters that this rank used in an update, and how often it reduced each unit. Reset both."""
+        used, self._used = self._used, set()
+        reductions = [self._reductions[module] for module in self._units.values()]
+        self._reductions.clear()
+        return used, reductions
+
+    def check_reductions(self, own: list[int], means: list[float]) -> None:
+        """Raise if this rank's counts are not the mean over ranks: it has then been summing unrelated gradients."""
+        for name, count, mean in zip(self._units, own, means):
             if count != mean:
                 raise RunError(f"The loss depends on {name} on only some ranks. {_ADVICE}")
 
-    def follow_freezing(self) -> None:
-        """FSDP notes at its first pass which parameters are trainable."""
-        for group in filter(None, map(_group, self._modules)):
-            group._init_mp_dtypes()
-            for each in group.fsdp_params:
-                if hasattr(each, "_unsharded_param"):
-                    each._unsharded_param.requires_grad_(each.sharded_param.requires_grad)
+    def refresh_requires_grad(self) -> None:
+        """Make FSDP notice that parameters have been frozen or unfrozen."""
+        for module in self._sharded:
+            refresh_fsdp_requires_grad(module)
 
     def reshard(self) -> None:
-        for module in self._modules:
+        """Free all gathered parameters."""
+        for module in self._sharded:
+            assert isinstance(module, FSDPModule)
             module.reshard()
 
 
-def _group(module: Any) -> Any:
-    return module._get_fsdp_state()._fsdp_param_group
-
-
-def _is_view(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.requires_grad and leaf._base is not None
+def _is_view_with_grad(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.requires_grad and is_view(leaf)

@@ -1,206 +1,250 @@
-"""Pipeline parallel, on torch's stages and schedules.
+"""Pipeline parallel, on torch's stages and schedules. In this file, a stage is a part of the model.
 
-torch fixes the shape of what passes between stages, but microbatches differ in size and length. So the
-tensors that cross a cut travel end to end in one padded vector, which grows when a batch needs more.
+torch fixes the shape of what passes between stages, but microbatches differ in size and length. So the tensors that
+cross a cut travel end to end in one padded vector, the message, which grows when a batch needs more room.
 """
 
 import math
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from framework.compat.torch_tracing import tree_leaves, tree_map_only
 from framework.core.errors import require
-from framework.core.loss import Task
+from framework.core.loss import Task, TwoPartTask
 from framework.distributed.world import World
-from framework.parallel.deferred import Deferred, tensor_names
+from framework.parallel.deferred import tensor_names
 from framework.parallel.fsdp import unshardable
 from framework.parallel.options import Parallel
-from framework.parallel.sharded import Sharded
-from framework.parallel.stages import Stages, even_points
+from framework.parallel.pipeline_split import SplitModel, even_split_points
+from framework.parallel.sharded import ShardedStrategy
 from framework.parallel.strategy import Microbatches
 
+_Schedule = Schedule1F1B | ScheduleGPipe | ScheduleInterleaved1F1B
+_HEADROOM = 1.25  # A message that has to grow grows by more than it must, so that the schedule is seldom rebuilt.
 
-class Pipelined(Sharded):
+
+class PipelineStrategy(ShardedStrategy):
+    """Runs stage `s` on pipeline rank `s % ranks`. Within a stage, FSDP and tensor parallel work as without one."""
+
     def __init__(
         self, model: nn.Module, world: World, options: Parallel, gradient_dtype: torch.dtype | None, blocks: list[str]
     ):
         super().__init__(model, world, options, gradient_dtype)
-        ranks, interleaved = self.degrees["pipeline"], options.schedule == "interleaved"
-        points = options.split_points or even_points(blocks, ranks * (2 if interleaved else 1))
-        require(
-            len(points) + 1 == ranks if not interleaved else (len(points) + 1) % ranks == 0,
-            f"{len(points)} split points make {len(points) + 1} stages, but the {options.schedule} schedule on "
-            f"{ranks} ranks needs {'a multiple of ' * interleaved}{ranks}.",
-        )
-        self.stages = Stages(model, blocks, [str(point) for point in points], world.device)
-        self.mine = range(self.pipeline_stage, self.stages.count, ranks)
-        self.min_microbatches = ranks
-        self.group = self.mesh["pipeline"].get_group()
-        self.wire = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
+        self.description += f" ({options.schedule})"
+        self._ranks = self._degrees["pipeline"]
+        self.min_microbatches = self._ranks
+        self._split = SplitModel(model, blocks, _split_points(options, blocks, self._ranks), world.device)
+        self._own_stages = range(self.pipeline_stage, self._split.count, self._ranks)
+        self._last_stage = self._split.count - 1
+        self._group = self.mesh["pipeline"].get_group()
+        has_doubles = any(parameter.dtype == torch.float64 for parameter in model.parameters())
+        self._message_dtype = torch.float64 if has_doubles else torch.float32
         self._holders = self._find_holders()
-        self.borrowed = {name for name, holders in self._holders.items() if holders[0] != self.pipeline_stage}
-        self._tied = self._group_tied()
-        self._schedule: Any = None
-        self.room = self._count = 0  # what it was built for: the vector's length, and the number of microbatches
+        self._borrowed = {name for name, holders in self._holders.items() if holders[0] != self.pipeline_stage}
+        self._tied_groups = self._make_tied_groups()
+        self._schedule: _Schedule | None = None
+        self._message_length = 0  # what the schedule was built for
+        self._scheduled_count = 0  # the number of microbatches that it was built for
+        self._batches: list[Any] = []  # this update's, while `backward` runs
 
-    def _find_holders(self) -> dict[str, list[int]]:
-        """The pipeline ranks that hold each parameter and buffer. Tied ones can have several."""
-        ranks = self.degrees["pipeline"]
+    def _find_holders(self) -> dict[str, tuple[int, ...]]:
+        """Return the pipeline ranks that hold each parameter and buffer, by name. A tied one can have several."""
+        all_ranks = set(range(self._ranks))
         tensors = dict(self.model.named_buffers(remove_duplicate=False))
         tensors |= dict(self.model.named_parameters(remove_duplicate=False))
-        users: dict[int, set[int]] = {}
-        for stage in range(self.stages.count):
-            for name in self.stages.names(stage):
-                users.setdefault(id(tensors[name]), set()).add(stage % ranks)
-        for name in self.stages.read_directly():
-            if not isinstance(tensors[name], nn.Parameter):  # any stage may compute from it
-                users[id(tensors[name])] = set(range(ranks))
-        unused = {name: {0} if isinstance(t, nn.Parameter) else set(range(ranks)) for name, t in tensors.items()}
-        return {name: sorted(users.get(id(tensor), unused[name])) for name, tensor in tensors.items()}
+        users: dict[Tensor, set[int]] = {}
+        for stage in range(self._split.count):
+            for name in self._split.tensor_names(stage):
+                users.setdefault(tensors[name], set()).add(stage % self._ranks)
+        for name in self._split.read_directly():
+            if not isinstance(tensors[name], nn.Parameter):  # Any stage may compute from such a buffer.
+                users[tensors[name]] = all_ranks
+        holders = {}
+        for name, tensor in tensors.items():
+            if_unused = {0} if isinstance(tensor, nn.Parameter) else all_ranks
+            holders[name] = tuple(sorted(users.get(tensor, if_unused)))
+        return holders
 
-    def _group_tied(self) -> dict[str, Any]:
-        """A process group for each parameter that this rank shares with other stages."""
-        tied = {name: tuple(self._holders[name]) for name, _ in self.model.named_parameters()}
-        lines = self.mesh.mesh.flatten(1).T.tolist()  # the ranks of each pipeline
+    def _make_tied_groups(self) -> dict[str, dist.ProcessGroup]:
+        """Return a process group for each parameter that this rank shares with other stages, by name. Collective."""
+        pipelines = self.mesh.mesh.flatten(1).T.tolist()  # the ranks of each pipeline
+        holders_of = {name: self._holders[name] for name, _ in self.model.named_parameters()}
         groups = {
-            holders: dist.new_subgroups_by_enumeration(
-                [[line[stage] for stage in holders] for line in lines], self.world.timeout
-            )[0]
-            for holders in sorted(set(tied.values()))
+            holders: self.world.new_subgroup([[ranks[place] for place in holders] for ranks in pipelines])
+            for holders in sorted(set(holders_of.values()))
             if len(holders) > 1
         }
-        return {
-            name: groups[holders]
-            for name, holders in tied.items()
-            if holders in groups and self.pipeline_stage in holders
-        }
+        return {name: group for name, holders in holders_of.items() if (group := groups.get(holders)) is not None}
 
-    def _held(self) -> set[str]:
+    def _held_names(self) -> set[str]:
         return {name for name in tensor_names(self.model) if self.pipeline_stage in self._holders[name]}
 
     def _shard(self, blocks: dict[str, nn.Module]) -> None:
-        """Each module that a stage calls is a unit. A parameter that is used outside its module stays whole."""
-        modules = {name: module for stage in self.mine for name, module in self.stages.modules(stage).items()}
+        """Make a unit of each module that a stage calls. A parameter that is used outside its module stays whole."""
+        modules = {name: module for stage in self._own_stages for name, module in self._split.modules(stage).items()}
         holding = Counter(parameter for module in modules.values() for parameter in module.parameters())
-        whole = {parameter for parameter, count in holding.items() if count > 1} | unshardable(self.model)
-        outside = {*self._tied, *self.stages.read_directly()}
-        whole |= {
-            parameter for name, parameter in self.model.named_parameters(remove_duplicate=False) if name in outside
+        used_elsewhere = {*self._tied_groups, *self._split.read_directly()}
+        whole = unshardable(self.model) | {
+            parameter
+            for name, parameter in self.model.named_parameters(remove_duplicate=False)
+            if holding[parameter] > 1 or name in used_elsewhere
         }
-        self.units.add({name: module for name, module in modules.items() if set(module.parameters()) - whole}, whole)
+        self._units.add({name: module for name, module in modules.items() if set(module.parameters()) - whole}, whole)
 
-    def distribute(self, deferred: Deferred, blocks: dict[str, nn.Module]) -> None:
-        super().distribute(deferred, blocks)
-        self.description += f" ({self.options.schedule})"
-
-    def _run(self, stage: int, task: Any, batch: Any, vector: Tensor, room: int | None) -> Any:
-        """One stage's part of a forward pass: the model's outputs, or the vector for the next stage."""
-        inputs = task.inputs(batch)
-        received = _unpack(vector, self.stages.shapes(inputs)[stage - 1]) if stage else []
-        cut = self.stages.cut(inputs)
-        values = cut.run(stage, self.stages.bind(inputs), received, self.model)
-        if stage == self.stages.count - 1:
-            return values[cut.graph.output_node()]
-        crossing = tree_leaves([values[node] for node in cut.crossing[stage]])
-        flat = torch.cat([_encode(leaf, self.wire) for leaf in crossing if isinstance(leaf, Tensor)])
-        return F.pad(flat, (0, (room or len(flat)) - len(flat)))
-
-    def backward(self, work: Microbatches) -> None:
-        self.work, self.batches = work, [work.batch(index) for index in range(work.count)]
-        with work.autocast:
-            needed = max(
-                _length(cut, self.wire) for batch in self.batches for cut in self.stages.shapes(work.task.inputs(batch))
-            )
-        room, count, ranks = self.room, work.count, self.degrees["pipeline"]
-        if self.options.schedule == "interleaved":  # it takes whole rounds; the extra microbatches are empty
-            count = math.ceil(count / ranks) * ranks
-        if needed > room:
-            self.room = math.ceil(needed * 1.25) if room else needed
-        if (self.room, count) != (room, self._count):
-            self._schedule, self._count = self._build(self.room, count), count
+    def backward(self, microbatches: Microbatches) -> None:
+        self._microbatches = microbatches
+        self._batches = [microbatches.batch(index) for index in range(microbatches.count)]
+        with microbatches.autocast:
+            cuts = [cut for batch in self._batches for cut in self._split.shapes(microbatches.task.inputs(batch))]
+        count = microbatches.count
+        if self._options.schedule == "interleaved":  # It takes only whole rounds, so empty microbatches are added.
+            count = math.ceil(count / self._ranks) * self._ranks
+        schedule = self._schedule_for(count, max(sum(_encoded_sizes(cut, self._message_dtype)) for cut in cuts))
+        # torch splits each argument among the microbatches. So a stage gets just an index, and looks up its batch.
         indices = torch.arange(count)
-        first = [torch.zeros(count, device=self.world.device)] if 0 in self.mine else []
-        last = {"target": indices} if self.stages.count - 1 in self.mine else {}
-        self._schedule.step(*first, index=indices, return_outputs=False, **last)
-        self.batches = []
-        for index in range(work.count):
-            work.done(index)
+        dummy_input = [torch.zeros(count, device=self.world.device)] if 0 in self._own_stages else []
+        dummy_target: dict[str, Any] = {"target": indices} if self._last_stage in self._own_stages else {}
+        schedule.step(*dummy_input, index=indices, return_outputs=False, **dummy_target)
+        self._batches = []
+        for index in range(microbatches.count):
+            microbatches.done(index)
 
-    def _build(self, room: int, count: int) -> Any:
-        device, final = self.world.device, self.stages.count - 1
-        vector = torch.zeros(room, dtype=self.wire, device=device, requires_grad=True)
-        single = torch.zeros(1, dtype=self.wire, device=device, requires_grad=True)
+    def _schedule_for(self, count: int, needed_length: int) -> _Schedule:
+        """Return a schedule for `count` microbatches, which is rebuilt if that has changed or a message is too long."""
+        too_short = needed_length > self._message_length
+        if too_short:
+            self._message_length = math.ceil(needed_length * _HEADROOM) if self._message_length else needed_length
+        if self._schedule is None or too_short or count != self._scheduled_count:
+            self._schedule = self._build_schedule(count)
+            self._scheduled_count = count
+        return self._schedule
+
+    def _build_schedule(self, count: int) -> _Schedule:
+        device = self.world.device
+        message = torch.zeros(self._message_length, dtype=self._message_dtype, device=device, requires_grad=True)
+        loss = torch.zeros(1, dtype=self._message_dtype, device=device, requires_grad=True)
         stages: list[Any] = [
             PipelineStage(
-                _Stage(self, stage),
+                _FunctionModule(partial(self._train_stage, stage)),
                 stage_index=stage,
-                num_stages=final + 1,
+                num_stages=self._split.count,
                 device=device,
-                input_args=(vector if stage else torch.zeros(1, device=device),),
-                output_args=(single if stage == final else vector,),
-                group=self.group,
+                input_args=(message if stage else torch.zeros(1, device=device),),
+                output_args=(loss if stage == self._last_stage else message,),
+                group=self._group,
             )
-            for stage in self.mine
+            for stage in self._own_stages
         ]
-        options: dict[str, Any] = {"loss_fn": lambda root, _: root.sum(), "scale_grads": False}
-        if self.options.schedule == "interleaved":
+        # The last stage has computed the loss already, and the gradients are divided once, after the reduction.
+        options: dict[str, Any] = {"loss_fn": lambda loss, _target: loss.sum(), "scale_grads": False}
+        if self._options.schedule == "interleaved":
             return ScheduleInterleaved1F1B(stages, count, **options)
-        return (ScheduleGPipe if self.options.schedule == "gpipe" else Schedule1F1B)(stages[0], count, **options)
+        return (ScheduleGPipe if self._options.schedule == "gpipe" else Schedule1F1B)(stages[0], count, **options)
 
-    def reduce(self, weight: Any, flag: bool) -> tuple[Any, bool]:
-        reduced = super().reduce(weight, flag)
-        for name, group in self._tied.items():
-            self.sum_gradients([self.model.get_parameter(name)], group)
-        return reduced
+    def _train_stage(self, stage: int, message: Tensor, index: int) -> Tensor:
+        """Return one stage's output for one microbatch: the padded message for the next stage, or else the loss."""
+        if index >= len(self._batches):  # This is one of the empty microbatches that fill a round.
+            length = 1 if stage == self._last_stage else self._message_length
+            zeros = torch.zeros(length, dtype=self._message_dtype, device=message.device, requires_grad=True)
+            return zeros + message[0] * 0
+        microbatches = self._microbatches
+        batch = self._batches[index]
+        with microbatches.autocast:
+            output = self._run_stage(stage, microbatches.task.inputs(batch), message)
+            if stage == self._last_stage:
+                loss = microbatches.root(index, microbatches.task.loss(output, batch))
+                output = self._units.end_training_pass(loss).to(self._message_dtype).reshape(1)
+            else:
+                output = F.pad(output, (0, self._message_length - len(output)))
+                self._units.end_pass()
+        # A stage may be frozen, or detach what it gets, but the one before it still waits for a gradient.
+        return (output + message[:0].sum()).requires_grad_()
+
+    def _run_stage(self, stage: int, inputs: Any, message: Tensor) -> Any:
+        """Run one stage of a forward pass. Return the message for the next stage, or else the model's outputs."""
+        received = _decode_message(message, self._split.shapes(inputs)[stage - 1]) if stage else []
+        result = self._split.run_stage(stage, inputs, received)
+        if stage == self._last_stage:
+            return result
+        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        return torch.cat([_encode(tensor, self._message_dtype) for tensor in tensors])
+
+    def reduce(self, weight: Tensor | float, flag: bool) -> tuple[Tensor, bool]:
+        weight, flag = super().reduce(weight, flag)
+        for name, group in self._tied_groups.items():
+            self._sum_gradients([self.model.get_parameter(name)], group)
+        return weight, flag
 
     def forward(self, task: Task, batch: Any) -> Any:
-        parts: Any = task
-        ranks, result = self.degrees["pipeline"], None
-        for stage in self.mine:
-            length = _length(self.stages.shapes(parts.inputs(batch))[stage - 1], self.wire) if stage else 0
-            vector = torch.empty(length, dtype=self.wire, device=self.world.device)
+        task = cast(TwoPartTask, task)
+        for stage in self._own_stages:
+            length = 0
             if stage:
-                dist.recv(vector, group=self.group, group_src=(stage - 1) % ranks)
-            result = self._run(stage, task, batch, vector, None)
-            self.units.end_pass()
-            if stage < self.stages.count - 1:
-                dist.send(result, group=self.group, group_dst=(stage + 1) % ranks)
-        return parts.loss(result, batch) if self.stages.count - 1 in self.mine else None
+                length = sum(_encoded_sizes(self._split.shapes(task.inputs(batch))[stage - 1], self._message_dtype))
+            message = torch.empty(length, dtype=self._message_dtype, device=self.world.device)
+            if stage:
+                dist.recv(message, group=self._group, group_src=(stage - 1) % self._ranks)
+            output = self._run_stage(stage, task.inputs(batch), message)
+            self._units.end_pass()
+            if stage == self._last_stage:
+                return task.loss(output, batch)
+            dist.send(output, group=self._group, group_dst=(stage + 1) % self._ranks)
+        return None
 
 
-class _Stage(nn.Module):
-    def __init__(self, layout: Pipelined, stage: int):
+class _FunctionModule(nn.Module):
+    """A function of a message and a microbatch's index, as the module that `PipelineStage` asks for."""
+
+    def __init__(self, function: Callable[[Tensor, int], Tensor]):
         super().__init__()
-        self.layout, self.stage = layout, stage
+        self._function = function
 
-    def forward(self, vector: Tensor, index: Tensor) -> Tensor:
-        layout, number = self.layout, int(index)
-        if number >= len(layout.batches):
-            length = 1 if self.stage == layout.stages.count - 1 else layout.room
-            return torch.zeros(length, dtype=layout.wire, device=vector.device, requires_grad=True) + vector[0] * 0
-        work, batch = layout.work, layout.batches[number]
-        with work.autocast:
-            result = layout._run(self.stage, work.task, batch, vector, layout.room)
-            if self.stage == layout.stages.count - 1:
-                root = work.root(number, work.task.loss(result, batch))
-                result = layout.units.end_pass(root).to(layout.wire).reshape(1)
-            else:
-                layout.units.end_pass()
-        # A stage may be frozen, or detach what it gets, but the one before still waits for a gradient.
-        return (result + vector[:0].sum()).requires_grad_()
+    def forward(self, message: Tensor, index: Tensor) -> Tensor:
+        return self._function(message, int(index))
 
 
-def _encode(leaf: Tensor, wire: torch.dtype) -> Tensor:
-    """Whole numbers travel as their bits, because a float cannot hold the large ones."""
-    if leaf.is_complex() or leaf.is_floating_point():
-        return (torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf).flatten().to(wire)
-    return leaf.long().flatten().contiguous().view(wire)
+def _split_points(options: Parallel, blocks: list[str], ranks: int) -> list[str]:
+    interleaved = options.schedule == "interleaved"
+    points = options.split_points or even_split_points(blocks, 2 * ranks if interleaved else ranks)
+    stages = len(points) + 1
+    require(
+        stages % ranks == 0 if interleaved else stages == ranks,
+        f"{len(points)} split points make {stages} stages, but the {options.schedule} schedule on "
+        f"{ranks} ranks needs {'a multiple of ' if interleaved else ''}{ranks}.",
+    )
+    return [str(point) for point in points]
+
+
+def _encode(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a tensor as a vector of floats. Integers travel as their bits, because a float cannot hold large ones."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if tensor.is_floating_point():
+        return tensor.flatten().to(dtype)
+    return tensor.long().flatten().contiguous().view(dtype)
+
+
+def _encoded_sizes(cut: list[Any], dtype: torch.dtype) -> list[int]:
+    """Return the length that `_encode` gives each tensor that crosses a cut."""
+    sizes = []
+    for leaf in tree_leaves(cut):
+        if not isinstance(leaf, Tensor):
+            continue
+        if leaf.is_floating_point():
+            sizes.append(leaf.numel())
+        elif leaf.is_complex():
+            sizes.append(2 * leaf.numel())
+        else:
+            sizes.append(leaf.numel() * torch.int64.itemsize // dtype.itemsize)
+    return sizes
 
 
 def _decode(piece: Tensor, like: Tensor) -> Tensor:
@@ -211,19 +255,8 @@ def _decode(piece: Tensor, like: Tensor) -> Tensor:
     return piece.view(like.shape).to(like.dtype, copy=True)
 
 
-def _sizes(cut: list[Any], wire: torch.dtype) -> list[int]:
-    return [
-        leaf.numel() * (1 if leaf.is_floating_point() else 2 if leaf.is_complex() else 8 // wire.itemsize)
-        for leaf in tree_leaves(cut)
-        if isinstance(leaf, Tensor)
-    ]
-
-
-def _length(cut: list[Any], wire: torch.dtype) -> int:
-    return sum(_sizes(cut, wire))
-
-
-def _unpack(vector: Tensor, cut: list[Any]) -> list[Any]:
-    sizes = _sizes(cut, vector.dtype)
-    pieces = iter(vector[: sum(sizes)].split(sizes))
+def _decode_message(message: Tensor, cut: list[Any]) -> list[Any]:
+    """Return the values that cross a cut, with the message's numbers in place of its fake tensors."""
+    sizes = _encoded_sizes(cut, message.dtype)
+    pieces = iter(message[: sum(sizes)].split(sizes))
     return tree_map_only(Tensor, lambda like: _decode(next(pieces), like), cut)

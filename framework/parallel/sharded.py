@@ -1,4 +1,4 @@
-"""Layouts in which ranks hold different parts of the model: FSDP, HSDP and tensor parallel."""
+"""The strategy for ranks that hold different parts of the model: FSDP, HSDP, tensor parallel and their mixtures."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -8,178 +8,182 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 
-from framework.core.errors import RunError
 from framework.core.loss import Task
-from framework.core.tensors import flatten, is_sharded, local, scatter
+from framework.core.tensors import flatten, local, scatter
 from framework.distributed.world import World, polite_threads
-from framework.parallel.deferred import Deferred, tensor_names
-from framework.parallel.fsdp import Units, unshardable, uses
+from framework.parallel.deferred import DeferredModel, tensor_names
+from framework.parallel.fsdp import FSDPUnits, count_names, unshardable
 from framework.parallel.options import AXES, Parallel
-from framework.parallel.replicated import on_device, sparse_parameters, sum_gradient, sum_with_flag
-from framework.parallel.strategy import Holder, Microbatches, ParallelStrategy
-from framework.parallel.tensor import divide_layers
+from framework.parallel.replicated import sparse_parameters, sum_gradient, sum_weight
+from framework.parallel.strategy import Microbatches, ParallelStrategy, TaskModule
+from framework.parallel.tensor import PlanCheck, apply_plan
 
-_SMALLEST_BLOCK = 2**16  # parameters; a smaller block that was not asked for is gathered with the rest
-_MOST_CHECKS = 10  # steps; behind a layer that starts at zero, the first gradients are zero and show nothing
-
-_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # public from torch 2.14
+_SMALLEST_UNIT = 2**16  # parameters; a smaller block that the user did not name is gathered with the rest
 
 
-class Sharded(ParallelStrategy):
+class ShardedStrategy(ParallelStrategy):
+    """Runs a model on a device mesh with the `AXES`. Call `distribute` before anything else."""
+
     lockstep = True
 
     def __init__(self, model: nn.Module, world: World, options: Parallel, gradient_dtype: torch.dtype | None):
         super().__init__(model, world)
-        self.options, self.degrees, self.gradient_dtype = options, options.degrees(world.size), gradient_dtype
+        self._options = options
+        self._degrees = options.degrees(world.size)
+        self._gradient_dtype = gradient_dtype
         with polite_threads():
-            self.mesh = init_device_mesh(world.device.type, tuple(self.degrees.values()), mesh_dim_names=AXES)
-        for axis in AXES:  # a mesh's groups would wait for torch's default of half an hour
-            _set_timeout(world.timeout, self.mesh.get_group(axis))
-        self.place = {axis: self.mesh.get_local_rank(axis) for axis in AXES}
-        self.description = " × ".join(f"{axis} {degree}" for axis, degree in self.degrees.items() if degree > 1)
-        self.data_ranks = self.reduction_divisor = self.degrees["replicate"] * self.degrees["shard"]
-        self.data_rank = self.place["replicate"] * self.degrees["shard"] + self.place["shard"]
-        self.pipeline_stage = self.place["pipeline"]
-        self.reports_loss = self.place["tensor"] == 0 and self.pipeline_stage == self.degrees["pipeline"] - 1
-        lines = self.mesh.mesh.movedim(-1, 1).reshape(-1, self.data_ranks).tolist()
-        self.data_group = dist.new_subgroups_by_enumeration(lines, world.timeout)[0]
-        data_mesh = self.mesh["replicate", "shard"] if self.degrees["replicate"] > 1 else self.mesh["shard"]
-        self.units = Units(world, data_mesh, lines, gradient_dtype)
-        self.holder = Holder(model)
-        self.borrowed: set[str] = set()  # tied parameters that an earlier pipeline stage holds too
-        self._summed: set[str] = set()
-        self._checks_left = 0  # of the tensor plan
+            self.mesh = init_device_mesh(world.device.type, tuple(self._degrees.values()), mesh_dim_names=AXES)
+        world.adopt(self.mesh.get_all_groups())
+        self._coordinates = {axis: self.mesh.get_local_rank(axis) for axis in AXES}
 
-    def distribute(self, deferred: Deferred, blocks: dict[str, nn.Module]) -> None:
-        if self.degrees["tensor"] > 1:
-            self._summed = divide_layers(self.model, self.mesh["tensor"], self.options.plan)
+        self.description = " × ".join(f"{axis} {degree}" for axis, degree in self._degrees.items() if degree > 1)
+        self.data_ranks = self._degrees["replicate"] * self._degrees["shard"]
+        self.data_rank = self._coordinates["replicate"] * self._degrees["shard"] + self._coordinates["shard"]
+        self.reduction_divisor = self.data_ranks  # FSDP takes the mean.
+        self.pipeline_stage = self._coordinates["pipeline"]
+        self.reports_loss = self._coordinates["tensor"] == 0 and self.pipeline_stage == self._degrees["pipeline"] - 1
+
+        # Each list has the ranks with the same pipeline and tensor coordinates, which reduce with each other.
+        data_peers = self.mesh.mesh.movedim(-1, 1).reshape(-1, self.data_ranks).tolist()
+        self._data_group = world.new_subgroup(data_peers)
+        data_mesh = self.mesh["replicate", "shard"] if self._degrees["replicate"] > 1 else self.mesh["shard"]
+        self._units = FSDPUnits(data_mesh, world.new_subgroup(data_peers, "gloo"), gradient_dtype)
+        self._task_module = TaskModule(model)
+        self._plan_check = PlanCheck(world, (self.pipeline_stage, self.data_rank))
+        self._borrowed: set[str] = set()  # the tied tensors that an earlier pipeline stage holds too
+        self._summed: set[str] = set()  # the parameters to which the tensor plan gives the style `summed`
+
+    def distribute(self, deferred: DeferredModel, blocks: dict[str, nn.Module]) -> None:
+        """Divide the model while it is on the meta device, and then give this rank's parts their values."""
+        if self._degrees["tensor"] > 1:
+            self._summed = apply_plan(self.model, self.mesh["tensor"], self._options.plan)
         if self.data_ranks > 1:
             self._shard(blocks)
-        deferred.materialise(self.world.device, self._held())
+        deferred.materialise(self.world.device, self._held_names())
         self._names = {parameter: name for name, parameter in self.model.named_parameters()}
         self._sparse = sparse_parameters(self.model)
-        self.counts = {p for p, name in self._names.items() if self.owns(name, p)}.__contains__
-        for parameter in self._names if self.gradient_dtype else ():
-            if "shard" not in _axes(parameter):
-                parameter.grad_dtype = self.gradient_dtype
+        self._fsdp_parameters = {parameter for parameter in self._names if "shard" in _divided_axes(parameter)}
+        self.counts = {parameter for parameter, name in self._names.items() if self.owns(name, parameter)}.__contains__
+        if self._gradient_dtype:
+            for parameter in self._names.keys() - self._fsdp_parameters:
+                parameter.grad_dtype = self._gradient_dtype
 
-    def _held(self) -> set[str]:
+    def groups_used_by_model(self) -> list[dist.ProcessGroup | None]:
+        """Return the process groups that the model needs to be called, or to have its weights gathered."""
+        return [*self.mesh.get_all_groups(), self._units.host_group]
+
+    def _held_names(self) -> set[str]:
+        """Return the names of the parameters and buffers that this rank holds at least a part of."""
         return tensor_names(self.model)
 
     def _shard(self, blocks: dict[str, nn.Module]) -> None:
-        least = _SMALLEST_BLOCK if self.options.blocks is None else 0
-        whole, everywhere = unshardable(self.model), uses([self.model])
-
-        def is_unit(block: nn.Module) -> bool:
-            own = uses([block])
-            return sum(p.numel() for p in own) >= least and all(everywhere[p] == n for p, n in own.items())
-
-        # A block that shares a parameter with another part goes into the root. FSDP takes inner blocks first.
-        self.units.add({name: block for name, block in reversed(blocks.items()) if is_unit(block)}, whole)
-        self.units.add_root(self.holder, whole)
+        smallest = _SMALLEST_UNIT if self._options.blocks is None else 0
+        names_in_model = count_names(self.model)
+        units = {}
+        for name, block in reversed(blocks.items()):  # FSDP must be given inner blocks first.
+            names_in_block = count_names(block)
+            shares_parameter = any(names_in_model[parameter] != count for parameter, count in names_in_block.items())
+            if not shares_parameter and sum(parameter.numel() for parameter in names_in_block) >= smallest:
+                units[name] = block
+        whole = unshardable(self.model)
+        self._units.add(units, whole)
+        self._units.add_root(self._task_module, whole)
 
     def begin_stage(self, *, overlap: bool) -> None:
-        self.units.follow_freezing()
-        self._checks_left = _MOST_CHECKS if self.degrees["tensor"] > 1 else 0
+        self._units.refresh_requires_grad()
+        if self._degrees["tensor"] > 1:
+            self._plan_check.restart()
 
-    def backward(self, work: Microbatches) -> None:
-        for index in range(work.count):
-            self.holder(partial(self._root, work, index)).backward()
-            work.done(index)
+    def backward(self, microbatches: Microbatches) -> None:
+        for index in range(microbatches.count):
+            self._task_module(partial(self._loss, microbatches, index)).backward()
+            microbatches.done(index)
 
-    def _root(self, work: Microbatches, index: int) -> Tensor:
-        return self.units.end_pass(self.loss(work, index))
+    def _loss(self, microbatches: Microbatches, index: int) -> Tensor:
+        return self._units.end_training_pass(super()._loss(microbatches, index))
 
-    def reduce(self, weight: Any, flag: bool) -> tuple[Any, bool]:
-        # FSDP has reduced what it shards, with zeros where this rank had no gradient.
-        marks = [p in self.units.used if "shard" in _axes(p) else p.grad is not None for p in self._names]
-        self.units.used.clear()
-        reached = self.units.take_reached() if self.degrees["pipeline"] == 1 else []  # stages follow one trace
-        packed = on_device([weight if self.reports_loss else 0, *marks, *reached], self.world.device)
-        packed, flag = sum_with_flag(self.world, packed, flag)
-        if not all(mark or p.is_meta or not p.requires_grad for p, mark in zip(self._names, marks)):
-            self.units.check_reached(reached, (packed[1 + len(marks) :] / self.world.size).tolist())
-            self._settle_unused(packed[1:].tolist())
-        self._sum_whole([p for p in self._names if p.requires_grad and not p.is_meta and "shard" not in _axes(p)])
-        if self._checks_left:
-            self._verify_plan()
-        return packed[0], flag
+    def reduce(self, weight: Tensor | float, flag: bool) -> tuple[Tensor, bool]:
+        # FSDP has reduced what it shards, with zeros where this rank had no gradient. So ranks compare what they used.
+        used_under_fsdp, reductions = self._units.take_usage()
+        if self._degrees["pipeline"] > 1:  # Stages follow one trace, so their ranks cannot differ.
+            reductions = []
+        used = [
+            parameter in used_under_fsdp if parameter in self._fsdp_parameters else parameter.grad is not None
+            for parameter in self._names
+        ]
+        weight, sums, flag = sum_weight(self.world, weight if self.reports_loss else 0, [*used, *reductions], flag)
+        if any(_trains_here(parameter) and not is_used for parameter, is_used in zip(self._names, used)):
+            # Only a rank that lacks a gradient has to wait for the device.
+            users, total_reductions = sums.split([len(used), len(reductions)])
+            self._units.check_reductions(reductions, (total_reductions / self.world.size).tolist())
+            self._agree_on_unused(users.tolist())
+        self._reduce_outside_fsdp()
+        if self._plan_check.pending:
+            undivided = {name: each for each, name in self._names.items() if "tensor" not in _divided_axes(each)}
+            self._plan_check.compare(undivided)
+        return weight, flag
 
-    def _settle_unused(self, marks: list[float]) -> None:
-        """A parameter has a gradient on every rank that holds it, or on none."""
-        for parameter, anywhere in zip(self._names, marks):
-            if not anywhere:
+    def _agree_on_unused(self, users: list[float]) -> None:
+        """Give a parameter a gradient on every rank that holds it, or on none, given how many ranks used each."""
+        for parameter, count in zip(self._names, users):
+            if not count:
                 parameter.grad = None
             elif parameter.grad is None and not parameter.is_meta and parameter not in self._sparse:
                 parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
 
-    def _sum_whole(self, parameters: list[nn.Parameter]) -> None:
-        """Reduce the gradients that FSDP does not."""
+    def _reduce_outside_fsdp(self) -> None:
+        """Average over data ranks the gradients that FSDP does not, and add up those of the style `summed`."""
         if self.data_ranks > 1:
-            self.sum_gradients(parameters, self.data_group)
+            parameters = [each for each in self._names if _trains_here(each) and each not in self._fsdp_parameters]
+            self._sum_gradients(parameters, self._data_group)
             for parameter in parameters:
                 if parameter.grad is not None:
                     local(parameter.grad).div_(self.data_ranks)
         if self._summed:
-            partial_sums = (parameter for parameter, name in self._names.items() if name in self._summed)
-            self.sum_gradients(partial_sums, self.mesh.get_group("tensor"))
+            summed = (parameter for parameter, name in self._names.items() if name in self._summed)
+            self._sum_gradients(summed, self.mesh.get_group("tensor"))
 
-    def sum_gradients(self, parameters: Iterable[nn.Parameter], group: Any) -> None:
-        """Dense gradients travel in one message for each dtype."""
-        alike: dict[torch.dtype, list[Tensor]] = {}
+    def _sum_gradients(self, parameters: Iterable[nn.Parameter], group: dist.ProcessGroup | None) -> None:
+        """Sum gradients over a group. The dense ones travel in one message for each dtype."""
+        by_dtype: dict[torch.dtype, list[Tensor]] = {}
         for parameter in parameters:
             if parameter in self._sparse:
                 sum_gradient(parameter, group)
             elif parameter.grad is not None:
-                alike.setdefault(parameter.grad.dtype, []).append(local(parameter.grad))
-        for gradients in alike.values():
+                by_dtype.setdefault(parameter.grad.dtype, []).append(local(parameter.grad))
+        for gradients in by_dtype.values():
             flat = flatten(gradients)
             dist.all_reduce(flat, group=group)
             scatter(flat, gradients)
 
-    def _verify_plan(self) -> None:
-        """A whole parameter between a colwise and a rowwise layer gets only a part of its gradient."""
-        norms = {
-            name: float(local(parameter.grad).to_dense().norm())
-            for parameter, name in self._names.items()
-            if parameter.grad is not None and "tensor" not in _axes(parameter)
-        }
-        views = self.world.all_gather_object(((self.pipeline_stage, self.data_rank), norms))
-        seen = [norm for _, theirs in views for norm in theirs.values()]
-        if not all(norm < torch.inf for norm in seen):  # a step that overflowed shows nothing
-            return
-        self._checks_left = 0 if all(seen) else self._checks_left - 1
-        first: dict[Any, dict[str, float]] = {}
-        for peers, theirs in views:
-            for name, norm in reversed(first.setdefault(peers, theirs).items()):
-                if abs(theirs.get(name, 0.0) - norm) > 1e-3 * norm:
-                    raise RunError(
-                        f"Under parallel.plan, the gradient of {name} differs between ranks. If it acts between a "
-                        "colwise and a rowwise layer, give its module the style summed; otherwise pair those layers."
-                    )
-
     def forward(self, task: Task, batch: Any) -> Any:
-        result = self.holder(partial(task, self.model, batch))
-        self.units.end_pass()
+        result = self._task_module(partial(task, self.model, batch))
+        self._units.end_pass()
         return result
 
     def reshard(self) -> None:
-        self.units.reshard()
+        self._units.reshard()
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        dist.broadcast(tensor, group=self.data_group, group_src=0)
+        dist.broadcast(tensor, group=self._data_group, group_src=0)
         return tensor
 
     def owns(self, name: str, tensor: Tensor) -> bool:
-        divided = _axes(tensor)
-        first = all(self.place[axis] == 0 for axis in ("replicate", "shard", "tensor") if axis not in divided)
-        return first and name not in self.borrowed
+        # Of the ranks that hold the same part, the first one owns it.
+        copied_axes = {"replicate", "shard", "tensor"} - _divided_axes(tensor)
+        return all(self._coordinates[axis] == 0 for axis in copied_axes) and name not in self._borrowed
 
 
-def _axes(tensor: Any) -> set[str]:
-    """The axes of the mesh along which a tensor is divided."""
-    if not is_sharded(tensor):
+def _trains_here(parameter: nn.Parameter) -> bool:
+    """Return whether a parameter is trainable, and not held by another pipeline stage alone."""
+    return parameter.requires_grad and not parameter.is_meta
+
+
+def _divided_axes(tensor: Tensor) -> set[str]:
+    """Return the axes of the mesh along which ranks hold different parts of a tensor."""
+    if not isinstance(tensor, DTensor):
         return set()
-    pairs = zip(tensor.device_mesh.mesh_dim_names, tensor.placements)
-    return {axis for axis, placement in pairs if not placement.is_replicate()}
+    placements = zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements)
+    return {axis for axis, placement in placements if not placement.is_replicate()}

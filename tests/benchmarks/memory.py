@@ -19,6 +19,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from framework import Data, NextToken, Runner
+from framework.distributed.allocator import allow_allocator_tuning
 from framework.experiments.shakespeare.gpt import GPT
 from framework.parallel import DDP, FSDP
 from tests.benchmarks import models, trainers
@@ -36,6 +37,7 @@ def _status(field):
 
 
 def train(folder, layout, rank):
+    allow_allocator_tuning()  # as the command line does
     dist.init_process_group("gloo", f"file://{folder}/{layout}.store", world_size=RANKS, rank=rank)
     tokens = torch.randint(VOCABULARY, (32, CONTEXT + 1), generator=torch.Generator().manual_seed(0))
     data = Data([{"tokens": row[:-1], "labels": row[1:]} for row in tokens], batch_size=RANKS)
@@ -75,6 +77,7 @@ def memory(options):
 
 def flat(options, steps=200_000, parts=10):
     def train_long():
+        allow_allocator_tuning()
         marks, calls = [], itertools.count(1)
 
         def loss(model, batch):

@@ -17,7 +17,7 @@ from framework.core.seeds import seed_everything
 from framework.core.tensors import whole
 from framework.distributed.world import World
 from framework.parallel import FSDP
-from framework.parallel.deferred import Deferred, tensor_names
+from framework.parallel.deferred import DeferredModel, tensor_names
 from framework.parallel.parallelize import parallelize
 from tests.processes import on_ranks
 
@@ -78,7 +78,7 @@ def test_the_whole_model_is_never_in_memory_and_leaves_no_files(tmp_path, monkey
         growth.append(resident() - before)
         return model
 
-    deferred = Deferred(build)
+    deferred = DeferredModel(build)
     assert growth[0] < 32 * 4 * 2**20 / 3
     deferred.materialise(torch.device("cpu"), tensor_names(deferred.model))
     assert not list(tmp_path.iterdir())
@@ -88,4 +88,4 @@ def test_the_whole_model_is_never_in_memory_and_leaves_no_files(tmp_path, monkey
 def test_a_temporary_folder_that_fails_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     with pytest.raises(RunError, match=r"absent.*Set TMPDIR"):
-        Deferred(lambda: nn.Linear(WIDTH, WIDTH))
+        DeferredModel(lambda: nn.Linear(WIDTH, WIDTH))
