@@ -234,6 +234,8 @@ class Loop:
             stack.enter_context(closing(self.callbacks))
             with self.display.shown(self.world.is_rank0):
                 self.callbacks.emit(RunStart, resumed=self.resumed)
+                self.requests.catch_up()
+                self.after_step(self.directives.drain())
                 with self.settings.gc.training():
                     self.train_stage()
                     while not (self.run_is_over() or self.requests.interrupted):
@@ -256,9 +258,6 @@ class Loop:
         """Step until the current stage is over, or the run is interrupted."""
         train_step = self.train_step()
         intervals = Intervals(self.stages.current.timeline, **self.intervals)
-        self.requests.catch_up()
-        self.after_step(self.directives.drain())
-        intervals.follow_duration()
         while not (self.stage_is_over() or self.requests.interrupted):
             outcome = self.step(train_step)
             self.requests.poll(outcome.requests_pending)

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from framework import ConfigError, Histogram, RunError
+from framework import Callback, ConfigError, Histogram, RunError, Set, Skip
 from framework.data import FixedAccumulation
+from framework.engine.callback_list import check_callback
 from framework.engine.events import HANDLERS
 from framework.optim import FP16, ClipNorm
 from framework.trackers import Tracker
@@ -98,3 +99,36 @@ def test_a_misspelt_handler_is_refused():
 def test_an_answer_must_be_a_directive():
     with pytest.raises(RunError, match="mine returned True, which is not a directive"):
         classifying(callbacks={"mine": at("on_step_done", {2: True})}).run()
+
+
+def test_a_subclass_of_callback_is_sent_only_the_events_that_it_overrides():
+    class AtEvaluations(Callback):
+        def on_evaluated(self, event):
+            steps.append(event.step)
+
+    class Nothing(Callback):
+        pass
+
+    steps = []
+    assert check_callback("mine", AtEvaluations) == check_callback("mine", AtEvaluations()) == ["on_evaluated"]
+    classifying(callbacks=[AtEvaluations()], evaluate_every=6).run()
+    assert steps == [6, 12]
+    with pytest.raises(ConfigError, match="handles no event"):
+        classifying("other", callbacks=[Nothing()]).run()
+
+
+def test_the_view_of_the_run_is_live_and_cannot_be_written():
+    seen = []
+    script = at("on_gradients_unscaled", {2: Skip("odd"), 3: Set("batch_size", 4, "smaller")})
+    classifying(callbacks=[script, calling("on_run_start", seen.append)], duration=5, log_every=1).run()
+    run = seen[0].run
+    progress = run.progress
+    assert (progress.step, progress.updates, progress.skipped, progress.examples, progress.fraction) == (5, 4, 1, 30, 1)
+    assert (run.batch_size, run.learning_rates, run.checkpoint_steps[-1]) == (4, {"default": 0.01}, 5)
+    assert run.metrics["train/loss"] == rows(having="train/loss")[-1]["train/loss"]
+    for owner, name in [(run, "batch_size"), (run, "objective"), (progress, "step")]:
+        with pytest.raises(AttributeError):
+            setattr(owner, name, 1)
+    for mapping in (run.metrics, run.changes, run.bounds, progress.seconds):
+        with pytest.raises(TypeError):
+            mapping["new"] = 1

@@ -202,3 +202,27 @@ def test_a_crash_saves_the_last_completed_step(where, ranks, parallel):
     on_ranks(ranks, lambda: [job(directory, None).run() for directory in ("run", "whole")])
     assert_weights("run", "whole")
     assert rows() == rows("whole")
+
+
+def test_a_step_function_sees_true_counts_between_its_updates():
+    seen = []
+
+    def counting(update):
+        for task, part in ((critic_loss, "critic"), (generator_loss, "generator")):
+            seen.append((update.run.progress.step, update.run.progress.updates, update.run.progress.tokens))
+            update(task, only=part)
+
+    adversarial(step=counting, log_every=None).run()
+    assert seen == [(step, 2 * step + made, 7 * (step + made)) for step in range(6) for made in (0, 1)]
+
+
+def test_a_stage_resumes_in_the_same_order_when_a_later_one_returns_to_its_data():
+    def job(directory):
+        first, again, between = (Data(points(30, seed), batch_size=8) for seed in range(3))
+        stages = {name: Stage(3, data) for name, data in zip("abcd", (first, again, between, again))}
+        return classifying(directory, stages=stages)
+
+    job("whole").run()
+    job("run").run(pause_at=4)
+    job("run").run()
+    assert_weights("run", "whole")
