@@ -121,5 +121,5 @@ def test_a_plain_step_executes_in_at_most_14_files(scheduler):
         sys.setprofile(None)
     # Now and then, a step also looks for control requests.
     plain = min(steps[4:8], key=len)
-    assert str(PACKAGE / "runner.py") in plain
+    assert str(PACKAGE / "loop.py") in plain
     assert len(plain) <= 14, sorted(plain)

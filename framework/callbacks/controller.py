@@ -44,7 +44,7 @@ class Controller(Callback):
         self.actions = {key: pair for key, pair in actions.items() if pair is not None}
         require(self.actions, "controller.actions is empty. Write, for example, {lr_scale: [0.25, 4]}.")
         for key, pair in self.actions.items():
-            check_bounds({name_in(key): pair}, "controller.actions")
+            check_bounds("controller.actions", {name_in(key): pair})
         self.policy: Any = policy
         self.listen_every = every
         self.groups = groups

@@ -16,7 +16,6 @@ from framework.config.job import Job
 from framework.config.stored import digest
 from framework.config.targets import Instantiator, Placeholder
 from framework.config.tree import ConfigTree, Key, dotted, get
-from framework.core.directives import check_bounds
 from framework.core.duration import Duration
 from framework.core.errors import ConfigError, require
 from framework.core.objective import Objective
@@ -87,7 +86,6 @@ class _RunnerBuilder:
         schema.check_command_settings(self.config)
         arguments = self._build_all([each for each in _SETTINGS.values() if each.build is Build.VALUE])
         arguments["threads"] = arguments.get("threads") or self.job.threads
-        check_bounds(arguments.get("bounds") or {})
         seed = arguments.get("seed", _SETTINGS["seed"].default())
         check_seed("seed", seed)
         if not self.validating:

@@ -160,8 +160,9 @@ class Actions:
         )
 
 
-def check_bounds(bounds: Mapping[str, Sequence[float]], key: str = "bounds") -> None:
+def check_bounds(key: str, bounds: Mapping[str, Sequence[float]]) -> None:
     """Refuse a mapping that is not from names of live hyperparameters to `[lowest, highest]`."""
+    require(isinstance(bounds, Mapping), f"{key} must be a mapping, such as {{lr_scale: [0.1, 2]}}.")
     for name, pair in bounds.items():
         require_choice(f"The key in {key}", name, BOUNDS)
         numbers = isinstance(pair, list | tuple) and all(isinstance(each, int | float) for each in pair)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -14,6 +15,7 @@ from framework.core.seeds import seed_everything
 from framework.data import Data
 from framework.data.text import characters
 from framework.distributed.world import World
+from framework.engine.evaluator import Evaluator
 from framework.engine.settings import Settings
 from framework.engine.stages import StageConfig
 from framework.engine.weights import LoadedSource, load_source
@@ -63,6 +65,19 @@ def build_experiment(settings: Settings, world: World, run_dir: RunDir, saved: C
         f"Set data.vocabulary to a file with exactly these: {str(in_weights)[:200]!r}",
     )
     return Experiment(strategy, catalog, objective, stages, source.description, in_data)
+
+
+def build_evaluator(settings: Settings, experiment: Experiment, averaging_callback: Any = None) -> Evaluator:
+    """Make the evaluator. It validates with the `parameter_state()` of the averaging callback, if there is one."""
+    return Evaluator(
+        strategy=experiment.strategy,
+        catalog=experiment.catalog,
+        precision=settings.precision,
+        objective=experiment.objective,
+        seed=settings.seed,
+        max_batches=settings.evaluate_batches,
+        averaged_weights=averaging_callback.parameter_state if averaging_callback else None,
+    )
 
 
 def _build_model(settings: Settings, world: World) -> ParallelStrategy:

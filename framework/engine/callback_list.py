@@ -50,37 +50,27 @@ class _Handler:
     every: int  # It is called only at steps that are a multiple of this.
 
 
+@dataclass
 class CallbackList:
     """A run's callbacks. Events that none of them handles are never made.
 
     A directive from any one rank must act on all, so the methods that pass directives on are collective.
-
-    Attributes:
-        by_name: The callbacks.
-        run: The view of the run that events carry.
-        listening: The events of the current step that some callback handles.
     """
 
-    def __init__(
-        self,
-        callbacks: Mapping[str, Any],
-        run: RunView,
-        counters: Counters,
-        directives: Directives,
-        logger: MetricLogger,
-    ):
-        self.by_name = callbacks
-        self.run = run
-        self.listening: Collection[type[Event]] = ()
-        self._counters = counters
-        self._directives = directives
-        self._logger = logger
+    by_name: Mapping[str, Any]
+    run: RunView
+    counters: Counters
+    directives: Directives
+    logger: MetricLogger
+
+    def __post_init__(self) -> None:
+        self.listening: Collection[type[Event]] = ()  # the events of the current step that some callback handles
         self._asked: list[Asked] = []  # on this rank, and not yet passed on
         self._step = 0
         self._epoch = 0
         self._microbatches = 0
         self._handlers: dict[type[Event], list[_Handler]] = {}
-        for name, callback in callbacks.items():
+        for name, callback in self.by_name.items():
             every = getattr(callback, "listen_every", 1)
             require_count(f"The interval of the callback {name}", every)
             for method in check_callback(name, callback):
@@ -97,19 +87,19 @@ class CallbackList:
         """Send an event between steps, and pass on the directives. This is collective."""
         if self.handles(kind):
             self._send(kind, fields)
-            self._logger.write_notes()
+            self.logger.write_notes()
             if kind is not RunEnd:
-                self._directives.submit(self._gather())
+                self.directives.submit(self._gather())
 
     def begin_step(self, microbatches: int) -> None:
         """Work out `listening` for the step that begins."""
-        self._step = self._counters.step + 1
+        self._step = self.counters.step + 1
         self._epoch = self.run.progress.epoch
         self._microbatches = microbatches
         self.listening = {kind for kind, every in self._intervals if self._step % every == 0}
         if self.listening:
             # Reading a count can fail the run. That must happen on all ranks, and some get no microbatch events.
-            _ = self._counters.updates
+            _ = self.counters.updates
 
     def emit_on_this_rank(self, kind: type[Event], **fields: Any) -> None:
         """Send an event of the current step, if a callback listens. Its directives wait for the gradients."""
@@ -119,14 +109,14 @@ class CallbackList:
     def abandon_step(self) -> None:
         """Forget what callbacks have asked for and logged in a step that does not count."""
         self._asked = []
-        self._logger.discard_notes()
+        self.logger.discard_notes()
 
     def before_clipping(self, gradients: Gradients) -> UpdateDirectives:
         """Send `GradientsUnscaled`, and say what has been asked of this update so far. This is collective."""
         if not any(kind in self.listening for kind in BEFORE_CLIPPING):
             return UpdateDirectives()
         self.emit_on_this_rank(GradientsUnscaled, _gradients=gradients)
-        return self._directives.submit_in_update(self._gather(), clipped=False)
+        return self.directives.submit_in_update(self._gather(), clipped=False)
 
     def before_update(self, gradients: Gradients) -> UpdateDirectives:
         """Send the events that follow clipping, and say what they ask of this update. This is collective."""
@@ -134,7 +124,7 @@ class CallbackList:
             return UpdateDirectives()
         for kind in BEFORE_UPDATE:
             self.emit_on_this_rank(kind, _gradients=gradients)
-        return self._directives.submit_in_update(self._gather(), clipped=True)
+        return self.directives.submit_in_update(self._gather(), clipped=True)
 
     def end_step(self) -> None:
         """Send `StepDone` for the step that has just been counted, and pass on the directives. This is collective."""
@@ -142,12 +132,12 @@ class CallbackList:
         if StepDone in self.listening:
             self._send(StepDone, self._describe_step())
             asked = self._gather()
-        self._logger.write_notes()
-        self._directives.end_step()
-        self._directives.submit(asked)
+        self.logger.write_notes()
+        self.directives.end_step()
+        self.directives.submit(asked)
 
     def _describe_step(self) -> dict[str, Any]:
-        summary = self._counters.last_step
+        summary = self.counters.last_step
         loss = math.nan
         if summary.weight:
             loss = sum(self.run.world.all_gather_object(summary.total)) / summary.weight
@@ -165,12 +155,12 @@ class CallbackList:
         event = kind(
             run=self.run,
             epoch=self._epoch if in_a_step else self.run.progress.epoch,
-            step=self._step if in_a_step else self._counters.step,
-            updates=self._counters.updates,
+            step=self._step if in_a_step else self.counters.step,
+            updates=self.counters.updates,
             microbatches=self._microbatches,
             rank=self.run.world.rank,
             world_size=self.run.world.size,
-            _log=self._logger.note,
+            _log=self.logger.note,
             **fields,
         )
         for handler in self._handlers[kind]:

@@ -58,35 +58,22 @@ class UpdateDirectives:
         )
 
 
+@dataclass
 class Directives:
     """Checks directives, passes changes on to the hyperparameters, and keeps the rest until the loop drains them.
 
     Every rank must be given the same directives.
-
-    Args:
-        checkpoint_steps: Lists the steps that have a checkpoint. It is collective.
-        purpose: Stands for what the run was asked to do. A saved stop holds only as long as this stays the same.
-
-    Attributes:
-        pending: What the loop is to do after this step, or None if nothing was asked.
-        stop_reason: Why the run is to end early, or None.
     """
 
-    def __init__(
-        self,
-        hyperparameters: LiveHyperparameters,
-        catalog: Catalog,
-        counters: Counters,
-        checkpoint_steps: Callable[[], list[int]],
-        purpose: str,
-    ):
-        self.pending: Actions | None = None
-        self.stop_reason: str | None = None
-        self._hyperparameters = hyperparameters
-        self._catalog = catalog
-        self._counters = counters
-        self._checkpoint_steps = checkpoint_steps
-        self._purpose = purpose
+    hyperparameters: LiveHyperparameters
+    catalog: Catalog
+    counters: Counters
+    checkpoint_steps: Callable[[], list[int]]  # This is collective.
+    purpose: str  # It stands for what the run was asked to do. A saved stop holds only while it stays the same.
+
+    def __post_init__(self) -> None:
+        self.pending: Actions | None = None  # what the loop is to do after this step, if anything was asked
+        self.stop_reason: str | None = None  # why the run is to end early
         self._after_step: list[Asked] = []  # changes that cannot be made in the middle of a step
         self._logged = 0
 
@@ -97,7 +84,7 @@ class Directives:
         return actions
 
     def add(self, actions: Actions) -> None:
-        """Have the loop pause after this step, and do these things."""
+        """Have the loop do these things after this step. Even with none, it then looks at what is due."""
         self.pending = self.drain() | actions
 
     def submit(self, all_asked: Sequence[Asked]) -> None:
@@ -105,7 +92,7 @@ class Directives:
         self._check(all_asked, too_late=_ABOUT_ONE_UPDATE)
         for asked in all_asked:
             self._apply(asked)
-            self._log(asked, self._counters.step)
+            self._log(asked, self.counters.step)
 
     def submit_in_update(self, all_asked: Sequence[Asked], *, clipped: bool) -> UpdateDirectives:
         """Take directives in the middle of an update, and return those that concern the update itself."""
@@ -120,13 +107,13 @@ class Directives:
                 case OverrideClipping() as clipping:
                     update |= UpdateDirectives(clipping=clipping)
                 case DropGradients(patterns):
-                    update |= UpdateDirectives(dropped=frozenset(self._catalog.select(patterns)))
+                    update |= UpdateDirectives(dropped=frozenset(self.catalog.select(patterns)))
                 case Set(key) if key in RUN_KEYS:
                     self._after_step.append(asked)
                 case directive:
                     self._apply(asked)
                     update |= UpdateDirectives(changed_hyperparameters=isinstance(directive, Set))
-            self._log(asked, self._counters.step + 1)
+            self._log(asked, self.counters.step + 1)
         return update
 
     def end_step(self) -> None:
@@ -138,7 +125,7 @@ class Directives:
         actions = Actions()
         match asked.directive:
             case Set(key, value):
-                self._hyperparameters.set(key, value)
+                self.hyperparameters.set(key, value)
             case Stop(reason):
                 self.stop_reason = f"{asked.name}: {reason}"
             case Evaluate():
@@ -146,7 +133,7 @@ class Directives:
             case Save(keep=keep):
                 actions = Actions(save=True, pin_for=(asked.name,) if keep else ())
             case RollBack(step=step):
-                actions = Actions(roll_back=max(self._checkpoint_steps()) if step is None else step)
+                actions = Actions(roll_back=max(self.checkpoint_steps()) if step is None else step)
             case unknown:
                 raise RunError(f"{asked.name} returned {unknown!r}, which the loop does not know.")
         self.add(actions)
@@ -170,7 +157,7 @@ class Directives:
         """Check one directive, and return what it decides that another could decide otherwise."""
         match directive:
             case Set(key, value):
-                checked = self._hyperparameters.checked(key, value)
+                checked = self.hyperparameters.checked(key, value)
                 if key.endswith("betas"):
                     return {f"{key.removesuffix('s')}{number}": beta for number, beta in enumerate(checked, 1)}
                 return {key: checked}
@@ -179,9 +166,9 @@ class Directives:
                     raise ConfigError("max_norm must be above 0, or None.")
                 return {"clipping": limit}
             case DropGradients(patterns):
-                self._catalog.select(patterns)
+                self.catalog.select(patterns)
             case RollBack(step=step):
-                kept = self._checkpoint_steps()
+                kept = self.checkpoint_steps()
                 if not kept or (step is not None and step not in kept):
                     raise ConfigError(f"There is no such checkpoint. Those kept are of the steps {kept}.")
                 return {"rolling back": step}
@@ -196,12 +183,12 @@ class Directives:
         log.info("%s", line, extra=None if shown else FILE_ONLY)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"stopped": self.stop_reason and (self.stop_reason, self._purpose)}
+        return {"stopped": self.stop_reason and (self.stop_reason, self.purpose)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["stopped"]:
             reason, purpose = state["stopped"]
-            self.stop_reason = reason if purpose == self._purpose else None
+            self.stop_reason = reason if purpose == self.purpose else None
 
 
 def _describe(directive: Directive) -> str:

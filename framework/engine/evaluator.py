@@ -48,40 +48,23 @@ class BatchResult:
     examples: int
 
 
+@dataclass(kw_only=True)
 class Evaluator:
-    """Scores the model, and keeps the best score.
+    """Scores the model, and keeps the best score."""
 
-    Args:
-        max_batches: If given, only this many global batches of each dataset are scored.
-        averaged_weights: If given, returns the parameters to validate with, by name, such as a moving average.
+    strategy: ParallelStrategy
+    catalog: Catalog
+    precision: Precision
+    objective: Objective
+    seed: int
+    max_batches: int | None = None  # If given, only so many global batches of each dataset are scored.
+    averaged_weights: Callable[[], Mapping[str, Tensor]] | None = None  # the parameters to validate with, by name
 
-    Attributes:
-        best: The best evaluation so far, as result.json describes it, or None.
-        evaluated_at: The step of the latest validation, or None.
-    """
-
-    def __init__(
-        self,
-        strategy: ParallelStrategy,
-        catalog: Catalog,
-        *,
-        precision: Precision,
-        objective: Objective,
-        seed: int,
-        max_batches: int | None = None,
-        averaged_weights: Callable[[], Mapping[str, Tensor]] | None = None,
-    ):
-        self.best: dict[str, Any] | None = None
-        self.evaluated_at: int | None = None
-        self._strategy = strategy
-        self._world = strategy.world
-        self._catalog = catalog
-        self._autocast = precision.autocast(self._world.device)
-        self._input_dtype = precision.input_dtype
-        self._objective = objective
-        self._seed = seed
-        self._max_batches = max_batches
-        self._averaged_weights = averaged_weights
+    def __post_init__(self) -> None:
+        self.best: dict[str, Any] | None = None  # the best evaluation so far, as result.json describes it
+        self.evaluated_at: int | None = None  # the step of the latest validation
+        self._world = self.strategy.world
+        self._autocast = self.precision.autocast(self._world.device)
 
     def validate(self, setup: EvalSetup, step: int) -> dict[str, float]:
         """The `val/` metrics of the weights that count at this step. This is collective."""
@@ -93,8 +76,8 @@ class Evaluator:
     @contextmanager
     def scored_weights(self) -> Iterator[None]:
         """Put the averaged weights into the model, if a callback keeps any, and the trained ones back afterwards."""
-        averages = self._averaged_weights() if self._averaged_weights else {}
-        weights = [local(self._catalog[name].parameter).data for name in averages]
+        averages = self.averaged_weights() if self.averaged_weights else {}
+        weights = [local(self.catalog[name].parameter).data for name in averages]
         trained = [weight.to("cpu", copy=True) for weight in weights]
         for weight, average in zip(weights, averages.values()):
             weight.copy_(local(average))
@@ -112,7 +95,7 @@ class Evaluator:
         metrics: dict[str, float] = {}
         pooled = Totals()
         for key, dataset in setup.data.named(split).items():
-            totals = self._totals(setup, key, dataset, max_batches or self._max_batches)
+            totals = self._totals(setup, key, dataset, max_batches or self.max_batches)
             metrics |= totals.values(key)
             pooled.absorb({"loss": totals.state_dict()["loss"]})
         return pooled.values(split) | metrics
@@ -127,10 +110,10 @@ class Evaluator:
         unread: list[Reading] = []
         with self.forward_passes(setup, key, dataset) as results:
             for result in filter(None, islice(results, max_batches)):
-                if result.output is None and not self._strategy.reports_loss:  # as on a pipeline's earlier stages
+                if result.output is None and not self.strategy.reports_loss:  # as on a pipeline's earlier stages
                     continue
                 _, _, readings = read_task_result(result.output, result.examples)
-                if self._strategy.reports_loss:
+                if self.strategy.reports_loss:
                     unread += readings
                 if len(unread) >= _READINGS_PER_SYNC:
                     totals.add(*to_host([unread]))
@@ -146,7 +129,7 @@ class Evaluator:
 
         The iterator has an item for each global batch, which is None where this rank got no example of it.
         """
-        model = self._strategy.model
+        model = self.strategy.model
         modes = {module: module.training for module in model.modules()}
         model.eval()
         try:
@@ -154,15 +137,15 @@ class Evaluator:
             with torch.no_grad(), collector(enabled=True), closing(results):
                 yield results
         finally:
-            self._strategy.reshard()
+            self.strategy.reshard()
             for module, mode in modes.items():
                 module.training = mode
 
     def _results(
         self, setup: EvalSetup, key: str, dataset: Any, in_order: bool
     ) -> Generator[BatchResult | None, None, None]:
-        strategy = self._strategy
-        seed = derive(self._seed, key)
+        strategy = self.strategy
+        seed = derive(self.seed, key)
         batches = eval_batches(dataset, setup.data, setup.split, seed, f"data.{key}", self._world, in_order)
         with closing(batches):
             for number, batch in enumerate(batches):
@@ -171,7 +154,7 @@ class Evaluator:
                 # A rank with no examples runs its filler only if the others need it in their forward pass.
                 if strategy.lockstep or not microbatch.filler:
                     reseed_with_device(derive(seed, number, strategy.data_rank), self._world.device)
-                    on_device = move_batch(microbatch.batch, self._world.device, self._input_dtype)
+                    on_device = move_batch(microbatch.batch, self._world.device, self.precision.input_dtype)
                     with self._autocast:
                         output = strategy.forward(setup.task, on_device)
                 if microbatch.filler and isinstance(output, Loss):
@@ -180,8 +163,8 @@ class Evaluator:
 
     def check_objective(self, setup: EvalSetup) -> None:
         """Refuse, before training, a validation metric that the task does not report. This is collective."""
-        metric = self._objective.metric
-        if self.best or self._objective == Objective() or metric.startswith("train/"):
+        metric = self.objective.metric
+        if self.best or self.objective == Objective() or metric.startswith("train/"):
             return
         require(setup.data.named("val"), f"objective.metric is {metric}, but data.val is not set.")
         if metric not in self.score(setup, "val", max_batches=1):  # One batch usually shows it.
@@ -193,7 +176,7 @@ class Evaluator:
 
         Once some update has been applied, which `trained` says, an objective that never shows up fails the run.
         """
-        objective = self._objective
+        objective = self.objective
         score = metrics.get(objective.metric)
         if score is None and self.best is None and objective != Objective() and trained:
             raise RunError(f"{self._not_reported(metrics)} {nearest(objective.metric, metrics)}")
@@ -214,7 +197,7 @@ class Evaluator:
         self.best = None
 
     def _not_reported(self, reported: Mapping[str, float]) -> str:
-        metric = self._objective.metric
+        metric = self.objective.metric
         return f"objective.metric is {metric}, which the task does not report. It reports: {', '.join(reported)}."
 
     def state_dict(self) -> dict[str, Any]:
@@ -222,7 +205,7 @@ class Evaluator:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         best = state["best"]
-        same_objective = best and Objective(best["metric"], best["direction"]) == self._objective
+        same_objective = best and Objective(best["metric"], best["direction"]) == self.objective
         self.best = best if same_objective else None
         # The format has 0 for "never". A validation at step 0 shows in the best that it set.
         self.evaluated_at = state["evaluated_at"] or (0 if best else None)

@@ -4,17 +4,17 @@ import copy
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from framework.compat.torch_modules import is_dropout
 from framework.core.catalog import Catalog
-from framework.core.directives import BOUNDS, GROUP_BOUNDS, RUN_KEYS, check_bounds, name_in
+from framework.core.directives import BOUNDS, GROUP_BOUNDS, RUN_KEYS, name_in
 from framework.core.errors import nearest, require, require_choice, require_count
 from framework.data import AutoAccumulation, FixedAccumulation
 from framework.data.accumulation import Accumulation
 from framework.engine.stages import ActiveStage, split_among
 from framework.optim import Schedule
-from framework.optim.gradients import Clipping
 from framework.optim.groups import Group
 from framework.parallel.strategy import ParallelStrategy
 
@@ -29,64 +29,45 @@ _OPTIMIZER_KEYS = {  # where a torch parameter group keeps each
 }
 
 
+@dataclass(kw_only=True)
 class LiveHyperparameters:
     """Keeps the changes that have been made to a running run, and writes them into the current stage's parts.
 
     A key is a name such as `lr_scale`, for all parameter groups, or `GROUP.NAME` for one. A later change wins.
-
-    Args:
-        accumulation: The configured accumulation.
-        clipping: The configured clipping.
-        bounds: The user's limits, which replace the default ones.
-
-    Attributes:
-        changes: The changed values by key, in the order in which they were set.
-        bounds: The lowest and highest value of each hyperparameter.
-        clip_norm: The live global norm, which replaces the configured clipping, or None.
-        group_clip_norms: The live norms of single groups, by the group's number.
-        fitted_microbatch: The microbatch size that `accumulation=auto` has come down to, or None.
     """
 
-    def __init__(
-        self,
-        stage: ActiveStage,
-        strategy: ParallelStrategy,
-        catalog: Catalog,
-        *,
-        accumulation: Accumulation,
-        clipping: Clipping | None,
-        bounds: Mapping[str, Sequence[float]],
-    ):
-        check_bounds(bounds)
-        self.changes: dict[str, Any] = {}
-        self.bounds = {**BOUNDS, **bounds}
-        self.clip_norm: float | None = None
-        self.group_clip_norms: dict[int, float] = {}
-        self.fitted_microbatch: int | None = None
-        self._stage = stage
-        self._strategy = strategy
-        self._catalog = catalog
-        self._configured_accumulation = accumulation
-        self._configured_clip_norm: float | None = getattr(clipping, "max_norm", None)
+    stage: ActiveStage
+    strategy: ParallelStrategy
+    catalog: Catalog
+    configured_accumulation: Accumulation
+    configured_clip_norm: float | None
+    bounds: Mapping[str, Sequence[float]]  # the user's limits, to which the default ones are added
+
+    def __post_init__(self) -> None:
+        self.bounds = {**BOUNDS, **self.bounds}
+        self.changes: dict[str, Any] = {}  # by key, in the order in which they were set
+        self.clip_norm: float | None = None  # a live global norm, which replaces the configured clipping
+        self.group_clip_norms: dict[int, float] = {}  # the live norms of single groups, by their numbers
+        self.fitted_microbatch: int | None = None  # the size that `accumulation=auto` has come down to
         self._configured_dropout: dict[Any, float] = {}  # of the dropout layers that have been changed
 
     @property
     def batch_size(self) -> int:
         """The global batch size in use."""
-        return self.changes.get("batch_size", self._stage.data.batch_size)
+        return self.changes.get("batch_size", self.stage.data.batch_size)
 
     @property
     def accumulation(self) -> Accumulation:
         """The accumulation in use."""
-        if self.fitted_microbatch and isinstance(self._configured_accumulation, AutoAccumulation):
+        if self.fitted_microbatch and isinstance(self.configured_accumulation, AutoAccumulation):
             return AutoAccumulation(self.fitted_microbatch)
         if "accumulation" in self.changes:
             return FixedAccumulation(self.changes["accumulation"])
-        return self._configured_accumulation
+        return self.configured_accumulation
 
     @property
     def _groups(self) -> list[Group]:
-        return self._stage.optimizers.groups
+        return self.stage.optimizers.groups
 
     def value_in(self, group: str, name: str) -> float:
         """A hyperparameter's value in the group with this name, or NaN if there is none."""
@@ -95,9 +76,9 @@ class LiveHyperparameters:
             return math.nan
         settings = self._groups[number].settings
         if name == "lr_scale":
-            return self._stage.learning_rates.scales[number]
+            return self.stage.learning_rates.scales[number]
         if name == "clip_norm":
-            return self.group_clip_norms.get(number, self.clip_norm or self._configured_clip_norm or math.nan)
+            return self.group_clip_norms.get(number, self.clip_norm or self.configured_clip_norm or math.nan)
         if name == "dropout":
             return next((layer.p for layer in self._dropout_layers([number])), math.nan)
         if name in ("beta1", "beta2"):
@@ -134,22 +115,22 @@ class LiveHyperparameters:
         return float(value)
 
     def _check_duration(self, value: Any) -> None:
-        timeline = self._stage.timeline
+        timeline = self.stage.timeline
         trial = copy.copy(timeline)
         trial.set_duration(value)
         require(trial.total.unit == timeline.total.unit, f"The run is measured in {timeline.total.unit}.")
         require(trial.position(trial.total.counter) <= trial.end, f"The run is already past {value}.")
-        if isinstance(schedule := self._stage.learning_rates.schedule, Schedule):
+        if isinstance(schedule := self.stage.learning_rates.schedule, Schedule):
             schedule.plan(trial)
 
     def _check_split(self, name: str, value: int) -> None:
-        source = self._stage.loader.source
+        source = self.stage.loader.source
         if name == "accumulation":
             fitted = self.fitted_microbatch
             require(not fitted, "Memory has run out before, so accumulation=auto decides the microbatches.")
         elif getattr(source, "divides_itself", False):
-            require(value >= self._strategy.data_ranks, "batch_size must be at least the number of ranks.")
-        elif self._stage.data.drop_last:
+            require(value >= self.strategy.data_ranks, "batch_size must be at least the number of ranks.")
+        elif self.stage.data.drop_last:
             require(value <= (source.length or math.inf), "With drop_last, no batch would be that large.")
 
     def _groups_reached(self, key: str) -> list[int]:
@@ -166,10 +147,10 @@ class LiveHyperparameters:
         """The dropout layers of these groups. A layer belongs to the group of the weight before it."""
         wanted = {self._groups[number].name for number in numbers}
         all_groups = len(numbers) == len(self._groups)
-        group_of = {entry.parameter: entry.group for entry in self._catalog}
+        group_of = {entry.parameter: entry.group for entry in self.catalog}
         layers = []
         group = None
-        for module in self._strategy.model.modules():
+        for module in self.strategy.model.modules():
             group = next((group_of[parameter] for parameter in module.parameters(recurse=False)), group)
             if is_dropout(module) and (all_groups or group in wanted):
                 layers.append(module)
@@ -184,8 +165,8 @@ class LiveHyperparameters:
 
     def halve_microbatches(self) -> bool:
         """Make the microbatches smaller after memory has run out. Returns whether that is allowed and possible."""
-        size = self._stage.loader.split.micro_size
-        if not isinstance(self._configured_accumulation, AutoAccumulation) or size == 1:
+        size = self.stage.loader.split.micro_size
+        if not isinstance(self.configured_accumulation, AutoAccumulation) or size == 1:
             return False
         self.fitted_microbatch = size // 2
         self._apply_split()
@@ -193,14 +174,14 @@ class LiveHyperparameters:
 
     def enter_stage(self, stage: ActiveStage) -> None:
         """Carry the changes into the next stage, except those that were about the last one's length and batches."""
-        self._stage = stage
+        self.stage = stage
         self.changes.pop("duration", None)
         self.changes.pop("batch_size", None)
         self._apply()
 
     def _apply(self) -> None:
         """Make the stage's parts agree with `changes`."""
-        stage = self._stage
+        stage = self.stage
         old_length = stage.timeline.total
         stage.timeline.set_duration(self.changes.get("duration", stage.duration))
         if stage.timeline.total != old_length:
@@ -233,7 +214,7 @@ class LiveHyperparameters:
         stage.learning_rates.set_scales(scales, pace)
 
     def _apply_split(self) -> None:
-        self._stage.loader.set_split(split_among(self._strategy, self.batch_size, self.accumulation))
+        self.stage.loader.set_split(split_among(self.strategy, self.batch_size, self.accumulation))
 
     def write_to_optimizers(self) -> None:
         """Write the changes that live in torch's parameter groups."""
@@ -253,13 +234,13 @@ class LiveHyperparameters:
         """What the config says about a key, as text that a checkpoint can compare."""
         name = name_in(key)
         if name in _OPTIMIZER_KEYS:
-            initial = self._stage.optimizers.initial
+            initial = self.stage.optimizers.initial
             return repr([initial[number][_OPTIMIZER_KEYS[name]] for number in self._groups_reached(key)])
         values = {
-            "duration": self._stage.duration,
-            "batch_size": self._stage.data.batch_size,
-            "accumulation": getattr(self._configured_accumulation, "steps", None),
-            "clip_norm": self._configured_clip_norm,
+            "duration": self.stage.duration,
+            "batch_size": self.stage.data.batch_size,
+            "accumulation": getattr(self.configured_accumulation, "steps", None),
+            "clip_norm": self.configured_clip_norm,
         }
         return repr(values.get(name))
 

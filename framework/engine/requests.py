@@ -1,7 +1,6 @@
 """What reaches a run from outside the loop: signals, the clock, a failed save, a pause, and control requests."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -36,56 +35,39 @@ class _RankReport:
     control_requests: list[Request]
 
 
+@dataclass(kw_only=True)
 class Requests:
     """Turns what comes from outside into directives that act on all ranks after the same step.
 
     Each rank checks by itself, which is cheap. Only when one has found something do the ranks exchange it.
-
-    Args:
-        deadline: The `time.monotonic()` at which the run is interrupted.
-        pause_at: The step after which the run is interrupted, or None.
-        timers: For `log`, `evaluate` and `save`, the seconds between two, where that interval is in clock time.
-
-    Attributes:
-        interrupted: Why the run is to save and end for now, or None.
     """
 
-    def __init__(
-        self,
-        run_dir: RunDir,
-        world: World,
-        counters: Counters,
-        directives: Directives,
-        store: CheckpointStore,
-        *,
-        deadline: float,
-        pause_at: int | None,
-        timers: Mapping[str, float],
-    ):
-        self.interrupted: str | None = None
-        self._world = world
-        self._counters = counters
-        self._directives = directives
-        self._store = store
-        self._deadline = deadline
-        self._pause_at = math.inf if pause_at is None else pause_at
-        self._timers = timers
-        self._due_at = {name: time.monotonic() + seconds for name, seconds in timers.items()}
+    run_dir: RunDir
+    world: World
+    counters: Counters
+    directives: Directives
+    store: CheckpointStore
+    deadline: float  # the `time.monotonic()` at which the run is interrupted
+    pause_at: int | None  # the step after which it is
+    timers: Mapping[str, float]  # the seconds between two of `log`, `evaluate` or `save`, where given in clock time
+
+    def __post_init__(self) -> None:
+        self.interrupted: str | None = None  # why the run is to save and end for now
+        self._due_at = {name: time.monotonic() + seconds for name, seconds in self.timers.items()}
         self._next_check = 0.0
-        self._mailbox = Mailbox(run_dir.path)
+        self._mailbox = Mailbox(self.run_dir.path)
         self._replies: dict[str, dict[str, Any]] = {}
         # A request that bears on the result is written to a journal, so that a resume from an earlier checkpoint
         # can repeat it at the same step.
-        self._journal_path = run_dir.changes
-        self._journal = world.broadcast_from_rank0(self._read_journal)
+        self._journal = self.world.broadcast_from_rank0(self._read_journal)
         self._to_repeat = sorted(self._journal, key=lambda request: request["step"])
         self._applied: list[str] = []  # the ids of the journal's requests that the run's state includes
 
     def _read_journal(self) -> list[Request]:
-        journal = [request for _, request in read_lines(self._journal_path)]
+        journal = [request for _, request in read_lines(self.run_dir.changes)]
         for request in journal:
-            checked_request(request, self._journal_path)
-            check_schema(request, {"step": COUNT, "id": str}, self._journal_path)
+            checked_request(request, self.run_dir.changes)
+            check_schema(request, {"step": COUNT, "id": str}, self.run_dir.changes)
         return journal
 
     def check_locally(self) -> bool:
@@ -95,9 +77,9 @@ class Requests:
         now = time.monotonic()
         if now < self._next_check:
             return False
-        if now >= self._deadline or self._timers_due() or self._store.failed:
+        if now >= self.deadline or self._timers_due() or self.store.failed:
             return True
-        if self._world.is_rank0 and self._mailbox.waiting():
+        if self.world.is_rank0 and self._mailbox.waiting():
             return True
         self._next_check = now + _CHECK_EVERY
         return False
@@ -107,7 +89,7 @@ class Requests:
 
     def catch_up(self) -> None:
         """Apply what is fixed to a step that the run has reached: the journal's requests, and a pause."""
-        step = self._counters.step
+        step = self.counters.step
         while self._to_repeat and self._to_repeat[0]["step"] <= step:
             request = self._to_repeat.pop(0)
             self._applied.append(request["id"])
@@ -115,7 +97,7 @@ class Requests:
                 self._submit(request)
             except RunError as error:
                 log.warning("The change of step %d no longer fits the run. %s", request["step"], error)
-        if step >= self._pause_at:
+        if self.pause_at is not None and step >= self.pause_at:
             self.interrupted = "paused"
 
     def poll(self, pending: bool) -> None:
@@ -126,27 +108,27 @@ class Requests:
         """
         self.catch_up()
         # A single process has no one to agree with, so it checks at the last moment.
-        if pending or (self._world.size == 1 and self.check_locally()):
+        if pending or (self.world.size == 1 and self.check_locally()):
             self._exchange()
         if self.interrupted:
-            self._directives.add(Actions(save=True))  # It only saves, so that it leaves no trace in the result.
+            self.directives.add(Actions(save=True))  # It only saves, so that it leaves no trace in the result.
 
     def _exchange(self) -> None:
-        out_of_time = "time_limit" if time.monotonic() >= self._deadline else None
-        received = self._mailbox.receive() if self._world.is_rank0 else []
-        mine = _RankReport(interruption.reason or out_of_time, self._timers_due(), self._store.failed, received)
-        reports = self._world.all_gather_object(mine)
+        out_of_time = "time_limit" if time.monotonic() >= self.deadline else None
+        received = self._mailbox.receive() if self.world.is_rank0 else []
+        mine = _RankReport(interruption.reason or out_of_time, self._timers_due(), self.store.failed, received)
+        reports = self.world.all_gather_object(mine)
 
         self.interrupted = next((each.interruption for each in reports if each.interruption), self.interrupted)
         if any(report.save_failed for report in reports):
-            self._store.wait()  # This raises the save's error.
+            self.store.wait()  # This raises the save's error.
         for report in reports:
             for request in report.control_requests:
                 self._serve(request)
         due = {name for report in reports for name in report.timers_due}
         for name in due:
-            self._due_at[name] = time.monotonic() + self._timers[name]
-        self._directives.add(Actions(log="log" in due, evaluate="evaluate" in due, save="save" in due))
+            self._due_at[name] = time.monotonic() + self.timers[name]
+        self.directives.add(Actions(log="log" in due, evaluate="evaluate" in due, save="save" in due))
 
     def _serve(self, request: Request) -> None:
         try:
@@ -154,26 +136,26 @@ class Requests:
         except RunError as error:
             self._replies[request["id"]] = {"error": str(error)}
             return
-        step = self._counters.step
+        step = self.counters.step
         self._replies[request["id"]] = {"step": step}
         to_repeat = [action for action in request["do"] if action in ("evaluate", "stop")]
         if request["set"] or to_repeat:
             self._applied.append(request["id"])
             self._journal.append({"step": step, **request, "do": to_repeat})
             text = "".join(to_json(each) + "\n" for each in self._journal)
-            self._world.broadcast_from_rank0(lambda: write_text(self._journal_path, text))
+            self.world.broadcast_from_rank0(lambda: write_text(self.run_dir.changes, text))
 
     def _submit(self, request: Request) -> None:
         changes = [Set(key, value, "requested") for key, value in request["set"].items()]
         actions = [_DIRECTIVES[action]("requested") for action in request["do"] if action in _DIRECTIVES]
-        self._directives.submit([Asked("control", directive) for directive in (*changes, *actions)])
+        self.directives.submit([Asked("control", directive) for directive in (*changes, *actions)])
 
     def reply(self, status: Callable[[], dict[str, Any]]) -> None:
         """Confirm the control requests, once what they asked for is done. `status` describes the run."""
         replies, self._replies = self._replies, {}
         if replies:
-            self._store.wait()
-        if self._world.is_rank0:
+            self.store.wait()
+        if self.world.is_rank0:
             for name, reply in replies.items():
                 self._mailbox.reply(name, reply | status())
 

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
+from framework.core.directives import check_bounds
 from framework.core.duration import Duration, Length
 from framework.core.errors import require, require_choice, require_count, require_positive
 from framework.core.loss import Task
@@ -346,7 +347,7 @@ class Settings:
     freeze: "Patterns | None" = None
     objective: Objective | str = setting(default_factory=Objective, build=Build.FIELDS)
     max_non_finite: int = setting(default=20, check=require_count)
-    bounds: Mapping[str, Sequence[float]] = setting(default_factory=dict, on_resume=NEUTRAL)
+    bounds: Mapping[str, Sequence[float]] = setting(default_factory=dict, check=check_bounds, on_resume=NEUTRAL)
     log_every: Length | None = setting(default=50, key="log.every", check=_check_interval, on_resume=NEUTRAL)
     evaluate_every: Length | None = setting(
         default="10%", key="evaluate.every", check=_check_interval, on_resume=NEUTRAL

@@ -1,7 +1,7 @@
 """The stages of a run, each with its own trainable parameters, optimizers, data and schedule."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.optim import Optimizer
@@ -56,50 +56,36 @@ def split_among(strategy: ParallelStrategy, batch_size: int, accumulation: Accum
     return split_batch(batch_size, accumulation, strategy.data_rank, strategy.data_ranks, strategy.min_microbatches)
 
 
+@dataclass(kw_only=True)
 class Stages:
-    """Builds each stage's parts as the run enters it.
+    """Builds each stage's parts as the run enters it."""
 
-    Attributes:
-        current: The stage that the run is in, once `start` has been called.
-    """
+    configs: Sequence[StageConfig]
+    strategy: ParallelStrategy
+    catalog: Catalog
+    counters: Counters
+    accumulation: Accumulation
+    objective: Objective
+    evaluate_every: Length | None
+    seed: int
+    current: ActiveStage = field(init=False)  # the stage that the run is in, from `start` on
 
-    current: ActiveStage
-
-    def __init__(
-        self,
-        configs: Sequence[StageConfig],
-        strategy: ParallelStrategy,
-        catalog: Catalog,
-        counters: Counters,
-        *,
-        accumulation: Accumulation,
-        objective: Objective,
-        evaluate_every: Length | None,
-        seed: int,
-    ):
-        self._configs = configs
-        self._strategy = strategy
-        self._catalog = catalog
-        self._counters = counters
-        self._accumulation = accumulation
-        self._objective = objective
-        self._evaluate_every = evaluate_every
-        self._seed = seed
-        self._trainable = {entry for entry in catalog if entry.parameter.requires_grad}  # as the model was built
+    def __post_init__(self) -> None:
+        self._trainable = {entry for entry in self.catalog if entry.parameter.requires_grad}  # as the model was built
 
     @property
     def in_last(self) -> bool:
         """Whether no stage follows the current one."""
-        return self.current.number == len(self._configs) - 1
+        return self.current.number == len(self.configs) - 1
 
     def always_frozen(self) -> list[str]:
         """The names of the parameters that no stage trains."""
-        frozen = set.intersection(*(set(self._catalog.select(config.freeze)) for config in self._configs))
-        return [entry.name for entry in self._catalog if entry in frozen or entry not in self._trainable]
+        frozen = set.intersection(*(set(self.catalog.select(config.freeze)) for config in self.configs))
+        return [entry.name for entry in self.catalog if entry in frozen or entry not in self._trainable]
 
     def start(self, number: int) -> None:
         """Enter a stage. The later ones are built once first, so that none turns out to be wrong hours from now."""
-        count = len(self._configs)
+        count = len(self.configs)
         require(number < count, f"The run was saved in stage {number + 1}, but now has {count}.")
         loader = None
         for later in range(number + 1, count):
@@ -110,7 +96,7 @@ class Stages:
         """Enter the next stage. A parameter keeps its optimizer state as long as it keeps that class of optimizer."""
         previous = self.current
         optimizer_state = previous.optimizers.by_parameter()
-        self._counters.set_schedule_clock(0.0)
+        self.counters.set_schedule_clock(0.0)
         self.current = self._build(previous.number + 1, previous.loader)
         self.current.optimizers.load_by_parameter(optimizer_state)
         if self.current.loader is not previous.loader:
@@ -118,26 +104,26 @@ class Stages:
 
     def _build(self, number: int, loader: TrainLoader | None) -> ActiveStage:
         """Build a stage. If it has the data of `loader`, which served the stage before, it reads on from there."""
-        config = self._configs[number]
-        world = self._strategy.world
+        config = self.configs[number]
+        world = self.strategy.world
 
-        frozen = set(self._catalog.select(config.freeze, "freeze"))
-        for entry in self._catalog:
+        frozen = set(self.catalog.select(config.freeze, "freeze"))
+        for entry in self.catalog:
             entry.parameter.requires_grad_(entry in self._trainable and entry not in frozen)
-        groups = build_groups(self._catalog, config.optimizer, config.groups or {})
+        groups = build_groups(self.catalog, config.optimizer, config.groups or {})
         # A step that runs out of memory can be tried again only if it has sent nothing yet.
-        self._strategy.begin_stage(overlap=not isinstance(self._accumulation, AutoAccumulation))
+        self.strategy.begin_stage(overlap=not isinstance(self.accumulation, AutoAccumulation))
         optimizers = Optimizers(groups, world.device)
 
         data = config.data
         if loader is None or loader.data is not data:
-            split = split_among(self._strategy, data.batch_size, self._accumulation)
+            split = split_among(self.strategy, data.batch_size, self.accumulation)
             loader = TrainLoader(data, split, self._data_seed(number), world)
-        timeline = Timeline(config.duration, loader.source.epoch_steps, data.batch_size, self._counters, loader)
-        rates = LearningRates(config.scheduler, optimizers, timeline, self._counters, self._objective, world.device)
+        timeline = Timeline(config.duration, loader.source.epoch_steps, data.batch_size, self.counters, loader)
+        rates = LearningRates(config.scheduler, optimizers, timeline, self.counters, self.objective, world.device)
         if rates.driver and rates.driver.on_plateau:
-            metric = self._objective.metric
-            require_repeatable_evaluation(self._evaluate_every, "scheduler=plateau")
+            metric = self.objective.metric
+            require_repeatable_evaluation(self.evaluate_every, "scheduler=plateau")
             require(
                 data.named("val") or not metric.startswith("val/"),
                 f"scheduler=plateau watches {metric}, but data.val is not set.",
@@ -147,13 +133,13 @@ class Stages:
     def _data_seed(self, number: int) -> int:
         """The seed of a stage's data order, which depends on the stage in which the run turned to that data."""
         first = self._first_with_same_data(number)
-        if first == 0 and self._configs[-1].data is self._configs[0].data:
+        if first == 0 and self.configs[-1].data is self.configs[0].data:
             # A run that returns to its first data at the end has one order for both, and its checkpoints rely on it.
-            first = self._first_with_same_data(len(self._configs) - 1)
-        return derive(self._seed, "stage", first) if first else self._seed
+            first = self._first_with_same_data(len(self.configs) - 1)
+        return derive(self.seed, "stage", first) if first else self.seed
 
     def _first_with_same_data(self, number: int) -> int:
-        while number and self._configs[number - 1].data is self._configs[number].data:
+        while number and self.configs[number - 1].data is self.configs[number].data:
             number -= 1
         return number
 

@@ -77,70 +77,47 @@ class StepOutcome:
     error: Exception | None = None
 
 
+@dataclass(kw_only=True)
 class TrainStep:
-    """Makes the updates of one stage. It alone writes the gradients and the loss scale.
+    """Makes the updates of one stage. It alone writes the gradients and the loss scale."""
 
-    Args:
-        stage: The task, the optimizers, their rates, and the loader from which a batch can be fetched again.
-        strategy: Runs the microbatches and reduces their gradients.
-        precision: Gives the autocast context and the inputs' dtype.
-        loss_scale: The scale that fp16 needs, or None.
-        clipping: The configured clipping, or None.
-        step_function: The user's replacement for the single update, or None.
-        seed: The run's seed.
-        check_requests: Says whether this rank has a request. The answer travels with the gradients, so that ranks
-            learn of each other's at no cost.
-    """
+    stage: ActiveStage
+    strategy: ParallelStrategy  # It runs the microbatches, and reduces their gradients.
+    catalog: Catalog
+    counters: Counters
+    callbacks: CallbackList
+    hyperparameters: LiveHyperparameters
+    precision: Precision
+    loss_scale: LossScale | None
+    clipping: Clipping | None  # as configured
+    step_function: StepFunction | None
+    seed: int
+    # Says whether this rank has a signal or a control request. The answer travels to the others with the gradients.
+    check_requests: Callable[[], bool]
 
-    def __init__(
-        self,
-        stage: ActiveStage,
-        strategy: ParallelStrategy,
-        catalog: Catalog,
-        counters: Counters,
-        callbacks: CallbackList,
-        hyperparameters: LiveHyperparameters,
-        *,
-        precision: Precision,
-        loss_scale: LossScale | None,
-        clipping: Clipping | None,
-        step_function: StepFunction | None,
-        seed: int,
-        check_requests: Callable[[], bool],
-    ):
-        self._stage = stage
-        self._strategy = strategy
-        self._world = strategy.world
-        self._catalog = catalog
-        self._counters = counters
-        self._callbacks = callbacks
-        self._hyperparameters = hyperparameters
-        self._autocast = precision.autocast(self._world.device)
-        self._input_dtype = precision.input_dtype
-        self._loss_scale = loss_scale
-        self._clipping = clipping
-        self._norm_type = float(getattr(clipping, "norm_type", 2))
-        self._step_function = step_function
-        self._seed = seed
-        self._check_requests = check_requests
-        self._buffers = BufferBackup(strategy.model) or None
-        has_float64 = any(entry.parameter.dtype == torch.float64 for entry in catalog)
+    def __post_init__(self) -> None:
+        self._world = self.strategy.world
+        self._autocast = self.precision.autocast(self._world.device)
+        self._input_dtype = self.precision.input_dtype
+        self._norm_type = float(getattr(self.clipping, "norm_type", 2))
+        self._buffers = BufferBackup(self.strategy.model) or None
+        has_float64 = any(entry.parameter.dtype == torch.float64 for entry in self.catalog)
         norm_dtype = torch.float64 if has_float64 else torch.float32
-        self._gradients = Gradients(stage.optimizers.groups, self._world, norm_dtype, strategy.counts)
+        self._gradients = Gradients(self.stage.optimizers.groups, self._world, norm_dtype, self.strategy.counts)
 
     def run(self, batch: StepBatch | Exception) -> StepOutcome:
         """Train on one batch, or fail on all ranks if this one could not fetch it. This is collective."""
-        rates = self._stage.learning_rates
+        rates = self.stage.learning_rates
         if rates.driver:
-            self._hyperparameters.write_to_optimizers()  # A torch scheduler may have overwritten a live change.
+            self.hyperparameters.write_to_optimizers()  # A torch scheduler may have overwritten a live change.
         self._rates = rates.next()
         self._updates_made = 0
         self._requests_pending = False
         self._recoverable_error: Exception | None = None
         self._start_on(batch)
         try:
-            if self._step_function:
-                self._step_function(Update(self._update, self._callbacks.run))
+            if self.step_function:
+                self.step_function(Update(self._update, self.callbacks.run))
             else:
                 self._update()
         except Exception as error:
@@ -155,10 +132,10 @@ class TrainStep:
         """Take a batch, and seed the generators by the step's position, so that no random state needs saving."""
         self._fetch_error = batch if isinstance(batch, Exception) else None
         self._batch = StepBatch([], 0, False) if isinstance(batch, Exception) else batch
-        if self._callbacks.by_name:
-            self._callbacks.begin_step(len(self._batch.microbatches))
-        position = (self._counters.step, self._strategy.data_rank, self._strategy.pipeline_stage)
-        reseed_with_device(derive(self._seed, position), self._world.device)
+        if self.callbacks.by_name:
+            self.callbacks.begin_step(len(self._batch.microbatches))
+        position = (self.counters.step, self.strategy.data_rank, self.strategy.pipeline_stage)
+        reseed_with_device(derive(self.seed, position), self._world.device)
 
     def _update(self, task: Task | None = None, only: Patterns | None = None, name: str | None = None) -> None:
         """Make one update. `Update.__call__` explains the arguments."""
@@ -166,37 +143,37 @@ class TrainStep:
         first = self._updates_made == 0
 
         # Under fp16 a summed loss would overflow, so the scale is divided by something that all ranks know.
-        scale = self._loss_scale.value / self._batch.size if self._loss_scale and self._batch.size else None
-        readings, weight = self._backward_and_reduce(task or self._stage.task, scale)
+        scale = self.loss_scale.value / self._batch.size if self.loss_scale and self._batch.size else None
+        readings, weight = self._backward_and_reduce(task or self.stage.task, scale)
 
         # The gradients stay raw sums. Normalising and clipping only set a divisor, which the optimizer applies.
-        divisor = weight / self._strategy.reduction_divisor if self._strategy.reduction_divisor > 1 else weight
+        divisor = weight / self.strategy.reduction_divisor if self.strategy.reduction_divisor > 1 else weight
         if only is not None:
-            gradients.drop(set(self._catalog) - set(self._catalog.select(only, "only")))
+            gradients.drop(set(self.catalog) - set(self.catalog.select(only, "only")))
         gradients.measure(divisor if scale is None else divisor * scale, self._norm_type)
 
         asked = _NO_DIRECTIVES
-        if self._callbacks.listening:
-            asked = self._obey(self._callbacks.before_clipping(gradients))
+        if self.callbacks.listening:
+            asked = self._obey(self.callbacks.before_clipping(gradients))
         self._clip(asked)
-        if self._callbacks.listening:
-            asked |= self._obey(self._callbacks.before_update(gradients))
+        if self.callbacks.listening:
+            asked |= self._obey(self.callbacks.before_update(gradients))
 
         # The device decides, so that the host need not wait. A NaN norm, as at zero weight, is below nothing.
         applied = gradients.below(-math.inf if asked.skip_reason else math.inf)
-        self._stage.optimizers.step(gradients, self._rates, applied)
+        self.stage.optimizers.step(gradients, self._rates, applied)
         if self._buffers:
-            self._buffers.keep_if(applied, self._strategy.broadcast)
-        if self._loss_scale:
-            self._loss_scale.update(gradients.raw_norm)
+            self._buffers.keep_if(applied, self.strategy.broadcast)
+        if self.loss_scale:
+            self.loss_scale.update(gradients.raw_norm)
         clock_gain: float | None = 0
         if first and not asked.hold_schedule:
-            clock_gain = self._stage.learning_rates.advance_if(applied)
+            clock_gain = self.stage.learning_rates.advance_if(applied)
 
         if name:
             readings = [Reading(f"{name}/{each.name}", each.kind, each.value, each.weight) for each in readings]
-        step = self._counters.step + 1
-        self._counters.count_update(
+        step = self.counters.step + 1
+        self.counters.count_update(
             UnreadUpdate(step, first, gradients.norm, weight, readings, asked.skip_reason, clock_gain)
         )
         gradients.clear()
@@ -208,13 +185,13 @@ class TrainStep:
         A rank that fails still joins the reduction, where the others would otherwise wait for it. They learn of the
         failure there, and all either raise or try again with smaller microbatches.
         """
-        strategy = self._strategy
+        strategy = self.strategy
         while True:
             if self._buffers:
                 self._buffers.remember()
             microbatches = self._microbatches(task, scale)
             error = self._backward(microbatches)
-            flag = error is not None or (self._world.size > 1 and self._check_requests())
+            flag = error is not None or (self._world.size > 1 and self.check_requests())
             weight, any_flag = strategy.reduce(microbatches.weight, flag)
             if not any_flag:
                 return microbatches.readings, weight
@@ -224,16 +201,16 @@ class TrainStep:
                 return microbatches.readings, weight
 
             self._undo_backward()
-            if failures != {"out of memory"} or not self._hyperparameters.halve_microbatches():
+            if failures != {"out of memory"} or not self.hyperparameters.halve_microbatches():
                 error = error or PeerError("Another rank failed.")
                 self._recoverable_error = None if self._updates_made else error
                 raise error
-            size = self._hyperparameters.fitted_microbatch
-            log.warning("Out of memory at step %d. Microbatches now hold %d examples.", self._counters.step + 1, size)
+            size = self.hyperparameters.fitted_microbatch
+            log.warning("Out of memory at step %d. Microbatches now hold %d examples.", self.counters.step + 1, size)
             del microbatches, error  # The traceback holds on to the activations.
             torch.cuda.empty_cache()
-            self._stage.loader.close()
-            self._start_on(self._stage.loader.fetch())
+            self.stage.loader.close()
+            self._start_on(self.stage.loader.fetch())
 
     def _microbatches(self, task: Task, scale: Tensor | None) -> "_Microbatches":
         return _Microbatches(
@@ -244,8 +221,8 @@ class TrainStep:
             device=self._world.device,
             input_dtype=self._input_dtype,
             loss_scale=scale,
-            callbacks=self._callbacks,
-            inspect=self._counters.step < _INSPECTED_STEPS,
+            callbacks=self.callbacks,
+            inspect=self.counters.step < _INSPECTED_STEPS,
         )
 
     def _backward(self, microbatches: "_Microbatches") -> Exception | None:
@@ -253,16 +230,16 @@ class TrainStep:
         try:
             if self._fetch_error:
                 raise self._fetch_error
-            self._strategy.backward(microbatches)
+            self.strategy.backward(microbatches)
         except Exception as error:
-            if not self._strategy.recoverable:
+            if not self.strategy.recoverable:
                 raise
             return error
         return None
 
     def _undo_backward(self) -> None:
         self._gradients.clear()
-        self._callbacks.abandon_step()
+        self.callbacks.abandon_step()
         if self._buffers:
             self._buffers.keep_if(torch.tensor(False, device=self._world.device), lambda tensor: tensor)
 
@@ -271,21 +248,21 @@ class TrainStep:
         if asked.dropped:
             self._gradients.drop(asked.dropped)
         if asked.changed_hyperparameters and not self._updates_made:
-            self._rates = self._stage.learning_rates.next()
+            self._rates = self.stage.learning_rates.next()
         return asked
 
     def _clip(self, asked: UpdateDirectives) -> None:
         """A directive for this update comes first, then a live change, then the configured clipping."""
         gradients = self._gradients
-        live = self._hyperparameters
+        live = self.hyperparameters
         if asked.clipping:
             if asked.clipping.max_norm is not None:
                 gradients.clip(asked.clipping.max_norm)
             return
         if live.clip_norm is not None:
             gradients.clip(live.clip_norm)
-        elif self._clipping:
-            self._clipping(gradients)
+        elif self.clipping:
+            self.clipping(gradients)
         if live.group_clip_norms:
             gradients.clip_groups(live.group_clip_norms)
 

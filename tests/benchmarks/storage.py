@@ -40,7 +40,7 @@ def save(options):
         return lambda model, batch: starts.append(now()) or models.mean_loss(model, batch)
 
     def ours():
-        from framework.runner import Loop
+        from framework.loop import Loop
 
         stalls, starts, real = [], [], Loop.save
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from framework.runner import Loop
+from framework.loop import Loop
 from tests.jobs import classifying
 from tests.processes import on_ranks
 
