@@ -15,7 +15,7 @@ class Accumulation(Protocol):
 
 
 @dataclass
-class FixedAccumulation:
+class FixedAccumulation(Accumulation):
     """Split each rank's share of a batch into a fixed number of microbatches.
 
     Args:
@@ -32,7 +32,7 @@ class FixedAccumulation:
 
 
 @dataclass
-class MicroBatchAccumulation:
+class MicroBatchAccumulation(Accumulation):
     """Split each rank's share of a batch into microbatches of a limited size.
 
     Args:
@@ -49,7 +49,7 @@ class MicroBatchAccumulation:
 
 
 @dataclass
-class AutoAccumulation:
+class AutoAccumulation(Accumulation):
     """Halve the microbatch each time that memory runs out. This works only with `parallel=DDP()`.
 
     Args:

@@ -108,7 +108,10 @@ class LearningRates:
         return self._last
 
     def _base_rates(self) -> list[float]:
-        return [float(group.settings["lr"] or 0) * scale for group, scale in zip(self._groups, self.scales)]
+        return [
+            float(group.optimizer.param_groups[group.index]["lr"] or 0) * scale
+            for group, scale in zip(self._groups, self.scales)
+        ]
 
     def _coming_multipliers(self) -> list[float]:
         multipliers = []
