@@ -1,3 +1,5 @@
+"""Searches with Hydra's Optuna sweeper."""
+
 import json
 import os
 import signal
@@ -6,9 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.clusters.orders import PROBE, held, order, starts
+from tests.launch.orders import PROBE, held, order, starts
 from tests.processes import Command, cli
 
+pytestmark = pytest.mark.usefixtures("probe")
 OPTUNA = ("-m", PROBE, "hydra/sweeper=optuna", "hydra.sweep.dir=search")
 GRID = (*OPTUNA, "hydra/sweeper/sampler=grid")
 SCORES = (*OPTUNA, "task.score=interval(0,1)", "hydra.sweeper.n_trials=4")

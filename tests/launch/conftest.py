@@ -20,8 +20,9 @@ defaults:
 """
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def probe(in_own_directory):
+    """Install the experiment of probe.py."""
     folder = Path("experiments/probe")
     folder.mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("probe.py"), folder)

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from framework.launch.clusters import join_tasks
-from tests.clusters.orders import PROBE, order, starts
 from tests.jobs import assert_weights, result
+from tests.launch.orders import PROBE, order, starts
 from tests.processes import Command, cli
 
+pytestmark = pytest.mark.usefixtures("probe")
 SLURM = ("-m", PROBE, "hydra/launcher=slurm", "hydra.sweep.dir=sweep")
 
 

@@ -1,12 +1,19 @@
+"""Sweeps through another of Hydra's launchers, with joblib's as the example."""
+
 import subprocess
 import sys
 
 import pytest
+from omegaconf import OmegaConf
 
-from tests.clusters.orders import PROBE, order, starts
+from framework import RunError
+from framework.config.job import Job
+from framework.launch.plugin import PluginLauncher
 from tests.jobs import assert_weights, result
+from tests.launch.orders import PROBE, order, starts
 from tests.processes import cli
 
+pytestmark = pytest.mark.usefixtures("probe")
 JOBLIB = ("-m", PROBE, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=sweep")
 
 
@@ -31,3 +38,9 @@ def test_each_job_has_a_fresh_process_whose_death_harms_no_other():
 @pytest.mark.parametrize("option", ["sweep.fail_fast=true", "sweep.jobs=2"])
 def test_options_that_it_cannot_honour_are_refused(option):
     assert option.partition("=")[0] in cli(*JOBLIB, option, status=2)
+
+
+def test_it_says_that_it_cannot_stop_a_job():
+    launcher = PluginLauncher(OmegaConf.create({"hydra": {"launcher": {"_target_": "some.Launcher"}}}))
+    with pytest.raises(RunError, match=r"some\.Launcher cannot stop a job"):
+        launcher.stop(launcher.start([Job({})]))

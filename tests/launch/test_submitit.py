@@ -4,10 +4,13 @@ import os
 import signal
 from pathlib import Path
 
-from tests.clusters.orders import PROBE, held, order, starts
+import pytest
+
 from tests.jobs import assert_weights, result, rows
+from tests.launch.orders import PROBE, held, order, starts
 from tests.processes import Command, cli
 
+pytestmark = pytest.mark.usefixtures("probe")
 LOCAL = ("-m", PROBE, "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep")
 TWO_TASKS = "hydra.launcher.tasks_per_node=2"
 

@@ -1,3 +1,5 @@
+"""Hydra plugins that may not be installed."""
+
 import subprocess
 import sys
 

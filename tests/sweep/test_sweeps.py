@@ -1,13 +1,13 @@
+"""Grids and random search with the default launcher, from the command line."""
+
 import csv
 import json
 import os
 import signal
 from pathlib import Path
 
-import pytest
 import yaml
 
-from framework.launch.local import Slots
 from tests.jobs import assert_weights, result
 from tests.processes import Command, cli
 from tests.toy import CONFIG, files, heal, logged_step, waiting, write_toy
@@ -211,16 +211,3 @@ def test_jobs_share_the_cores(toy):
     cli(*SWEEP, "seed=0,1", "duration=1", "sweep.jobs=2")
     threads = [json.loads(Path("sweep", name, "environment.json").read_text())["threads"] for name in jobs()]
     assert threads == [max(1, len(os.sched_getaffinity(0)) // 2)] * 2
-
-
-@pytest.mark.parametrize(
-    ("wanted", "ranks", "expected"), [(None, 1, ["3", "5", "6"]), (5, 1, ["3", "5", "6", "3", "5"]), (None, 2, ["35"])]
-)
-def test_gpus_go_to_the_least_busy(monkeypatch, wanted, ranks, expected):
-    from framework.config.job import Job
-
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5,6")
-    job = Job({"device": "auto", "ranks": ranks})
-    slots = Slots([job] * 9, wanted)
-    assert ["".join(slots.take(job)) for _ in range(slots.at_once)] == expected

@@ -1,17 +1,15 @@
-"""Real signals, kills and hangs."""
+"""Real signals, kills and hangs, on one rank and on several."""
 
-import gc
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-import torch
 
-from framework import AutoGC, ManualGC, Supervised
-from tests.jobs import assert_weights, classifying, points, result, saved_steps
-from tests.processes import Command, cli, on_ranks
+from tests.jobs import assert_weights, result, saved_steps
+from tests.processes import Command, cli
 from tests.toy import heal, logged_step, waiting
 
 RUN = ("experiment=toy", "hydra.run.dir=run")
@@ -62,7 +60,7 @@ def test_a_second_ctrl_c_exits_at_once(toy, ranks):
     ],
 )
 def test_one_failing_rank_ends_all_and_is_named_once(toy, fault, expected):
-    limit = ["parallel.timeout=5s"] * (fault == "wait")
+    limit = ["parallel.timeout=5s"] if fault == "wait" else []
     output = Command(*RUN, "ranks=3", f"task.fault={fault}", "task.rank=2", "data.workers=1", *limit).wait(1, 25).output
     assert output.count(expected) == 1
     assert output.count("Traceback") <= 1
@@ -112,43 +110,21 @@ def test_ranks_are_spawned_where_forking_is_unsafe(toy):
     assert_weights("run", "forked")
 
 
-def test_garbage_is_collected_at_the_same_steps_on_all_ranks():
-    class Probe:
-        def __len__(self):
-            return 30
-
-        def __getitem__(self, index):
-            assert gc.isenabled()
-            return points(1)[0]
-
-    def train():
-        passes, calls, supervised = [], [], Supervised(torch.nn.CrossEntropyLoss())
-
-        def task(model, batch):
-            calls.append(gc.isenabled())
-            for _ in range(2000 * torch.distributed.get_rank()):
-                cycle = []
-                cycle.append(cycle)
-            return supervised(model, batch)
-
-        gc.callbacks.append(
-            lambda phase, info: (
-                phase == "stop" and calls and not gc.isenabled() and passes.append((len(calls), info["generation"]))
-            )
-        )
-        data = {"train": Probe(), "val": None, "workers": 1}
-        classifying(task=task, data=data, gc=ManualGC(every=4, full_every=10), duration=20).run()
-        return passes, any(calls), gc.isenabled()
-
-    expected = [(4, 1), (8, 1), (10, 2), (12, 1), (16, 1), (20, 2)]
-    assert on_ranks(2, train) == [(expected, False, True)] * 2
+def test_the_ranks_listen_only_on_loopback(toy):
+    command = Command(*RUN, "ranks=2", "task.fault=wait").until(waiting)
+    ours = set()
+    for pid in command.family():
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                ours.add(os.readlink(descriptor))
+    tables = [path for path in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if path.exists()]
+    sockets = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    heal()
+    command.wait(0)
+    listening = {row[1].partition(":")[0] for row in sockets if row[3] == "0A" and f"socket:[{row[9]}]" in ours}
+    assert listening == {"0100007F"}  # 127.0.0.1
 
 
-@pytest.mark.parametrize(("option", "during"), [(ManualGC(), False), (AutoGC(), True)])
-def test_the_collector_is_restored_after_an_error(option, during):
-    def task(model, batch):
-        raise ValueError(gc.isenabled())
-
-    with pytest.raises(ValueError, match=str(during)):
-        classifying(task=task, gc=option).run()
-    assert gc.isenabled()
+def test_a_rank_that_exits_with_status_0_before_its_work_is_done_has_failed(toy):
+    (toy / "toy.py").write_text((toy / "toy.py").read_text().replace("sys.exit(0)", "os._exit(0)"))
+    assert "Rank 1 exited with status 0" in cli(*RUN, "ranks=2", "task.fault=exit", "task.rank=1", status=1)

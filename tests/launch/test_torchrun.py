@@ -1,13 +1,16 @@
+"""Runs whose ranks torchrun starts and restarts."""
+
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
-from tests.clusters.orders import PROBE, order, starts
 from tests.jobs import assert_weights, rows
+from tests.launch.orders import PROBE, order, starts
 from tests.processes import Command, cli
 
+pytestmark = pytest.mark.usefixtures("probe")
 TORCHRUN = ("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
 
 
