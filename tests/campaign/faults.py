@@ -54,21 +54,28 @@ def limit_sizes(command, draw):
 
 def send(command, name, target, levels, draw):
     """Signal a live process of that kind, or else of the nearest kind above. Gives the kind, or None."""
-    family, program = command.family(), os.path.realpath(f"/proc/{os.getpid()}/exe")
+    family = command.family()
 
     def depth(pid):
         return 1 + depth(family[pid]) if family[pid] in family else 0
 
-    with suppress(ProcessLookupError, FileNotFoundError):
+    with suppress(ProcessLookupError):
         if target == "group" and family:
             os.killpg(command.pid, signal.Signals[name])
             return target
-        ours = [pid for pid in sorted(family) if os.readlink(f"/proc/{pid}/exe") == program]  # not git
+        ours = [pid for pid in sorted(family) if _runs_python(pid)]
         for level in reversed(range(levels.index(target) + 1) if family else ()):
             if found := [pid for pid in ours if depth(pid) == level]:
                 os.kill(draw.choice(found), signal.Signals[name])
                 return levels[level]
     return None
+
+
+def _runs_python(pid):
+    """False for git, and for a process that has just ended."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return os.readlink(f"/proc/{pid}/exe") == os.readlink("/proc/self/exe")
+    return False
 
 
 def damage(checkpoint, draw):

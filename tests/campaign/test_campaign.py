@@ -21,6 +21,8 @@ def play(levels, faults):
     """Put the first DDP case that has these kinds of process, and saves by steps, through the faults."""
     cases = (draw_case(0, number) for number in itertools.count())
     case = next(each for each in cases if (each.layout, each.levels) == ("ddp", levels) and is_small_and_steady(each))
+    if "worker" in levels:  # A stream's workers end with its epoch, so the first must outlast their faults.
+        case.config["data"]["train"]["count"] = 158
     (report,) = reports(iter([replace(case, faults=faults)]), faults=1000, jobs=1)
     return report
 
@@ -43,10 +45,10 @@ def fault(kind, target, moment, share, damage=False):
             ["parent", "worker"],
             [
                 fault("full disk", "disk", "training", 0.02),
-                fault("SIGTERM", "worker", "training", 0.05),
+                fault("SIGTERM", "worker", "training", 0.02),
+                fault("SIGKILL", "worker", "training", 0.02),
                 fault("SIGKILL", "group", "save", 0.1),
                 fault("SIGTERM", "parent", "evaluation", 0.1, damage=True),
-                fault("SIGKILL", "worker", "training", 0.02),
                 fault("SIGKILL", "parent", "export", 0.3),
             ],
         ),
