@@ -71,6 +71,6 @@ def _run_here(job: Job) -> int | Failure:
             return runner.evaluate().exit_status
         if mode == "predict":
             return runner.write_predictions().exit_status
-        return runner.run().exit_status
+        return runner.run(pause_at=job.pause_at).exit_status
     except BaseException as error:  # The user's code may call sys.exit(0), which is no success.
         return Failure.of(job.located(error) if isinstance(error, ConfigError) else error)

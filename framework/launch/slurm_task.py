@@ -15,6 +15,7 @@ from submitit.core.utils import UncompletedJobError
 from framework.config.job import Job
 from framework.config.stored import reconcile
 from framework.core.errors import EXIT_STATUS, RunError
+from framework.distributed.allocator import allow_allocator_tuning
 from framework.distributed.signals import interruption
 from framework.launch import frozen_code
 from framework.launch.clusters import join_tasks, slurm_job_states
@@ -57,6 +58,7 @@ class SlurmTask:
                 console.print(str(error))
 
     def _execute(self, env: submitit.JobEnvironment) -> int | Failure:
+        allow_allocator_tuning()  # A cluster may be set not to pass the command's environment on.
         join_tasks()
         version.setbase("1.3")
         setup_globals()
