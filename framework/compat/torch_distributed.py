@@ -1,6 +1,5 @@
 """What `torch.distributed` keeps private about process groups, DDP, DTensor and FSDP."""
 
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 _BROADCAST_BUCKET_BYTES = 2**25
 
@@ -31,15 +31,17 @@ def hide_buffers_from_ddp(module: nn.Module) -> None:
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
 
 
-def clear_dtensor_caches() -> None:
-    """Make DTensor forget the meshes that it has seen.
+def forget_mesh_groups(mesh: DeviceMesh, groups: list[dist.ProcessGroup]) -> None:
+    """Drop torch's references to the groups of a mesh that are being destroyed. No public method closes a mesh.
 
-    Its caches take meshes of the same ranks as equal, and would answer for a new mesh with one whose groups are gone.
+    DTensor's caches keep the mesh, and with it the groups' threads, alive. They also take meshes of the same ranks as
+    equal, so they would answer for a later run's mesh with this one.
     """
-    if "torch.distributed.tensor" not in sys.modules:
-        return
-    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor import DTensor  # Only a run that has a mesh should pay for this import.
 
+    registry = getattr(mesh, "_pg_registry", {})
+    for group in groups:
+        registry.pop(group.group_name, None)
     propagator: Any = DTensor._op_dispatcher.sharding_propagator
     propagator.propagate_op_sharding.cache_clear()
     if clear_native_cache := getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", None):

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from framework.compat.torch_distributed import clear_dtensor_caches, get_timeout, set_timeout
+from framework.compat.torch_distributed import forget_mesh_groups, get_timeout, set_timeout
 from framework.core.errors import ConfigError, PeerError, RunError, require
 
 T = TypeVar("T")
@@ -38,14 +39,16 @@ class World:
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.size = dist.get_world_size() if dist.is_initialized() else 1
         self.is_rank0 = self.rank == 0
-        self._owned_groups = [dist.group.WORLD] if owns_default_group else []  # what `close` destroys
-        self._on_close = ExitStack()
+        self._owned_groups: list[dist.ProcessGroup] = []  # what `close` destroys
+        if owns_default_group:
+            self._owned_groups.append(cast(dist.ProcessGroup, dist.group.WORLD))
+        self._on_close = ExitStack()  # what `close` does first
         self._host_group: dist.ProcessGroup | None = None
         self._open_host_group()
 
     def _open_host_group(self) -> None:
         if self.size > 1:
-            with polite_threads():
+            with _polite_threads():
                 self._host_group = self.new_subgroup([list(range(self.size))], "gloo")
             # A gloo group's threads and sockets last until the last reference to it is gone.
             self._on_close.callback(setattr, self, "_host_group", None)
@@ -63,14 +66,18 @@ class World:
             self._owned_groups.append(group)
         return group
 
-    def adopt(self, groups: Iterable[dist.ProcessGroup]) -> None:
-        """Give groups that torch has made for this run the run's timeout, and destroy them on closing."""
-        for group in groups:
+    def new_mesh(self, degrees: dict[str, int]) -> DeviceMesh:
+        """Arrange the ranks in a mesh with these axes, the outermost first."""
+        with _polite_threads():
+            mesh = init_device_mesh(self.device.type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
+        for group in mesh.get_all_groups():
             if group is dist.group.WORLD:  # A mesh reuses the default group, which may be the caller's.
                 self._on_close.callback(set_timeout, get_timeout(group, self.device), group)
             else:
                 self._owned_groups.append(group)
-            set_timeout(self.timeout, group)
+            set_timeout(self.timeout, group)  # It would otherwise wait for torch's default of half an hour.
+        self._on_close.callback(forget_mesh_groups, mesh, self._owned_groups)
+        return mesh
 
     def keep(self, groups: Iterable[dist.ProcessGroup | None]) -> None:
         """Do not destroy these groups on closing, because something that outlives the run uses them."""
@@ -87,8 +94,6 @@ class World:
             for group in reversed(self._owned_groups):
                 dist.destroy_process_group(group)
         self._owned_groups.clear()
-        if self.size > 1:
-            clear_dtensor_caches()
 
     def all_gather_object(self, value: T) -> list[T]:
         """Return every rank's value, on every rank. Unlike torch's, this takes one round for a small value."""
@@ -197,7 +202,7 @@ def connect(device: torch.device, timeout: float) -> bool:
     # of its own. Each machine's launcher counts restarts by itself, so rank 0 names the attempt.
     attempt = _announce_attempt(store, size, limit_to_start) if rank == 0 else _ask_for_attempt(store)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    with polite_threads():
+    with _polite_threads():
         dist.init_process_group(
             backend, store=dist.PrefixStore(attempt, store), rank=rank, world_size=size, timeout=limit
         )
@@ -228,7 +233,7 @@ def _announce_attempt(store: dist.Store, size: int, limit: timedelta) -> str:
 
 
 @contextmanager
-def polite_threads() -> Iterator[None]:
+def _polite_threads() -> Iterator[None]:
     """Make the threads that are started in here not pre-empt others as they wake.
 
     gloo's threads would take a busy core from the thread that holds the lock they need, and spin for a millisecond.

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from framework.core.loss import Task
 from framework.core.tensors import flatten, local, scatter
-from framework.distributed.world import World, polite_threads
+from framework.distributed.world import World
 from framework.parallel.deferred import DeferredModel, tensor_names
 from framework.parallel.fsdp import FSDPUnits, count_names, unshardable
 from framework.parallel.options import AXES, Parallel
@@ -33,9 +32,7 @@ class ShardedStrategy(ParallelStrategy):
         self._options = options
         self._degrees = options.degrees(world.size)
         self._gradient_dtype = gradient_dtype
-        with polite_threads():
-            self.mesh = init_device_mesh(world.device.type, tuple(self._degrees.values()), mesh_dim_names=AXES)
-        world.adopt(self.mesh.get_all_groups())
+        self.mesh = world.new_mesh(self._degrees)
         self._coordinates = {axis: self.mesh.get_local_rank(axis) for axis in AXES}
 
         self.description = " × ".join(f"{axis} {degree}" for axis, degree in self._degrees.items() if degree > 1)
