@@ -118,3 +118,30 @@ def test_a_rule_that_cannot_be_applied_is_named(rule, message):
 def test_a_malformed_rule_is_refused_before_anything_is_read(rule, message):
     with pytest.raises(ConfigError, match=message):
         check_rules({"mine": rule})
+
+
+def test_any_rule_is_refused_by_name_or_gives_tensors_of_the_shapes_it_claims():
+    draw = random.Random(0)
+    tensors = {f"layers.{n}.{kind}": torch.randn(4, 6) for n in range(2) for kind in "qk"} | {"bias": torch.ones(6)}
+    patterns = ["layers.*.q", "layers.*", "layers", "*", "bias", "!bias", "", "(", 7, ["layers.*.q", "layers.*.k"], []]
+    targets = ["new", "new.*", "*.*.*", "", "bias", 3, ["a.*", "b.*"], ["a", "a"], None]
+    extras = {"dim": [0, 1, -1, 5, "x", None, 0.5], "sizes": [[1, 3], [2, 4], [5, -1], [], "ab", 4, [2.0, 2.0]]}
+    applied = 0
+    for _ in range(1500):
+        action = draw.choice(["rename", "prefix", "select", "transpose", "stack", "concat", "split"])
+        rule = {action: draw.choice(patterns)}
+        if action in ("rename", "stack", "concat", "split"):
+            rule["to"] = draw.choice(targets)
+        rule |= {key: draw.choice(values) for key, values in extras.items() if draw.random() < 0.2}
+        try:
+            found = map_keys(tensors, {"rule": rule})
+        except ConfigError as error:
+            assert "load.keys.rule" in str(error)
+            continue
+        applied += 1
+        assert all(tuple(each[()].shape) == tuple(each.shape) for each in found.values()), rule
+        if action != "select":  # no other rule may lose a number
+            assert {*torch.cat([each[()].flatten() for each in found.values()]).tolist()} == {
+                *torch.cat([each.flatten() for each in tensors.values()]).tolist()
+            }, rule
+    assert applied > 200

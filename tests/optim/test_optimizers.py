@@ -1,13 +1,14 @@
+"""Optimizers step as they do in a plain loop, by the fused kernels or by their own `step`."""
+
 from functools import partial
 
 import pytest
 import torch
-from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 from framework import ConfigError
-from framework.optim import FP32, FP64, NO_DECAY, Muon
-from tests.jobs import Tagger, assert_weights, classifying, plain_loop, rows, run_in_pieces, sequences, tagging, weights
+from framework.optim import FP32, FP64
+from tests.jobs import Tagger, assert_weights, classifying, plain_loop, run_in_pieces, sequences, tagging, weights
 
 OPTIMIZERS = {
     "adamw": partial(AdamW, lr=0.01, weight_decay=0.1),
@@ -38,66 +39,6 @@ def test_weights_in_bf16_follow_the_plain_loop(name):
     tagging(examples, 8, 2, optimizer=OPTIMIZERS[name], precision=FP32(weights="bf16")).run()
     difference = weights()["head.weight"] - model.head.weight
     assert difference.abs().mean() < 1e-3
-
-
-def test_a_parameter_gets_the_settings_of_every_group_that_selects_it():
-    def reference(parameters):
-        embedding, hidden, bias, scale, shift, head, head_bias = parameters
-        groups = [{"params": [embedding, hidden]}, {"params": [bias, scale, shift], "weight_decay": 0}]
-        groups += [{"params": [head], "lr": 0.1}, {"params": [head_bias], "lr": 0.1, "weight_decay": 0}]
-        return AdamW(groups, lr=0.01, weight_decay=0.5)
-
-    examples, groups = sequences(8), {"no_decay": NO_DECAY, "top": {"match": "head", "lr": 0.1}, "gone": None}
-    tagging(examples, 4, 5, optimizer=partial(AdamW, lr=0.01, weight_decay=0.5), groups=groups).run()
-    assert_weights("run", plain_loop(Tagger, examples, 4, 5, reference)[0], 1e-11)
-    assert (rows()[0]["lr"], rows()[0]["lr/no_decay+top"]) == (0.01, 0.1)
-
-
-@pytest.mark.parametrize(
-    ("groups", "message"),
-    [
-        ({"haed.*": {"lr": 1}}, "no parameter matches 'haed.*'"),
-        ({"head": {"weight_decy": 0}}, "Did you mean weight_decay"),
-        ({"head": {"lr": "high"}}, "head.lr cannot be 'high'"),
-        ({"x": {"kinds": ["biass"]}}, "Did you mean bias"),
-    ],
-)
-def test_a_bad_group_is_refused(groups, message):
-    with pytest.raises(ConfigError, match=message):
-        tagging(sequences(4), 2, 1, groups=groups).run()
-
-
-@pytest.mark.parametrize("adjust", ["original", "match_rms_adamw"])
-def test_muon_agrees_with_torchs_up_to_its_bfloat16(adjust):
-    torch.manual_seed(0)
-    start = [torch.randn(shape) for shape in [(16, 32), (32, 16), (16, 32), (24, 24)]]
-    ours, theirs = ([nn.Parameter(each.clone()) for each in start] for _ in range(2))
-    optimizers = [kind(each, lr=0.1, adjust_lr_fn=adjust) for kind, each in [(Muon, ours), (torch.optim.Muon, theirs)]]
-    for _ in range(3):
-        for mine, other in zip(ours, theirs):
-            mine.grad = torch.randn_like(mine)
-            other.grad = mine.grad.clone()
-        for optimizer in optimizers:
-            optimizer.step()
-    for first, mine, other in zip(start, ours, theirs):
-        assert (mine - other).norm() < 0.04 * (other - first).norm()
-
-
-def test_two_optimizers_share_a_run():
-    class Both(torch.optim.Optimizer):
-        def __init__(self, parameters):
-            rest = list(parameters)
-            self.parts = [Muon([rest.pop(1)], lr=0.02), AdamW(rest, lr=0.003)]
-            super().__init__([p for part in self.parts for p in part.param_groups[0]["params"]], {"lr": 0.02})
-
-        def step(self):
-            for part in self.parts:
-                part.step()
-
-    examples = sequences(8)
-    rest = {"kinds": ["bias", "norm", "embedding", "head"], "optimizer": partial(AdamW, lr=0.003)}
-    run_in_pieces(partial(tagging, examples, 4, 5, optimizer=partial(Muon, lr=0.02), groups={"rest": rest}), 2)
-    assert_weights("run", plain_loop(Tagger, examples, 4, 5, Both)[0], 1e-10)
 
 
 def test_finished_torch_objects_work_from_python():

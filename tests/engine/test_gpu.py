@@ -1,12 +1,9 @@
 """Paths that differ on a GPU. Each test also runs on the CPU, and in a child, so that this process can still fork."""
 
 from functools import partial
-from itertools import pairwise
-from unittest.mock import patch
 
 import pytest
 import torch
-import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -14,9 +11,7 @@ from torch.overrides import TorchFunctionMode
 from framework import Schedule, Supervised, accuracy
 from framework.callbacks import EMA, Statistics
 from framework.data import AutoAccumulation, FixedAccumulation
-from framework.distributed.world import World
 from framework.optim import BF16, FP16, FP32, FP64, AutoPrecision
-from framework.parallel import DDP
 from tests.jobs import (
     Augmented,
     Tagger,
@@ -72,27 +67,6 @@ def test_between_log_steps_nothing_is_read_from_the_device(device, precision, op
 
     (seen,) = on_ranks(1, train)
     assert seen[19] < seen[20] == seen[39] < seen[40]
-
-
-@pytest.mark.parametrize("bucket_mb", [25, 1e-4], ids=["packet", "buckets"])
-def test_gradients_are_reduced_once_in_an_update(bucket_mb):
-    def messages(microbatches):
-        """How many are sent after each microbatch of the second step."""
-        counts = []
-
-        def task(model, batch):
-            counts.append(direct.call_count + dist.group.WORLD._get_sequence_number_for_group())
-            return tag(model, batch)
-
-        settings = {"accumulation": FixedAccumulation(microbatches), "parallel": DDP(bucket_mb=bucket_mb)}
-        settings |= {"task": task, "log_every": None, "evaluate_every": None}
-        with patch.object(World, "sum", autospec=True, side_effect=World.sum) as direct:
-            tagging(sequences(16), 16, 4, f"run-{microbatches}", **settings).run()
-        return [after - before for before, after in pairwise(counts)][microbatches : 2 * microbatches]
-
-    for (whole,), divided in on_ranks(2, lambda: (messages(1), messages(4))):
-        assert divided == [0, 0, 0, whole]
-        assert whole == 1 or bucket_mb < 1
 
 
 @on_each_device

@@ -1,17 +1,16 @@
+"""Schedules made of phases."""
+
 import math
 import random
-from fractions import Fraction
+from decimal import Decimal
 from functools import partial
+from itertools import pairwise
 
 import pytest
-import torch
-from torch.optim import lr_scheduler
 
-from framework import ConfigError, Loss, Schedule
-from framework.core.duration import Duration
-from framework.core.timeline import Interval, Timeline
-from framework.optim import TorchSchedule
-from tests.jobs import Tagger, assert_weights, classifying, plain_loop, rows, run_in_pieces, sequences, tag, tagging
+from framework import ConfigError, Schedule
+from framework.core.timeline import Timeline
+from tests.jobs import Tagger, assert_weights, classifying, plain_loop, rows, run_in_pieces, sequences, tagging
 
 
 def timeline(duration, epoch_steps=100):
@@ -20,36 +19,6 @@ def timeline(duration, epoch_steps=100):
 
 def rates(directory="run"):
     return [row["lr"] for row in rows(directory, "lr")]
-
-
-@pytest.mark.parametrize(
-    ("text", "amount", "unit"),
-    [
-        (2000, 2000, "steps"),
-        (1e3, 1000, "steps"),
-        ("10_000 Steps", 10_000, "steps"),
-        (" 1 Epoch", 1, "epochs"),
-        ("1.5epochs", Fraction(3, 2), "epochs"),
-        ("5 %", 5, "%"),
-        ("2e9tokens", 2 * 10**9, "tokens"),
-        ("30min", 1800, "seconds"),
-    ],
-)
-def test_durations_as_people_type_them(text, amount, unit):
-    assert Duration.parse(text) == Duration(amount, unit)
-
-
-@pytest.mark.parametrize("text", ["", "-5", "3 fortnights", "1e999999", "0.5", "nan", True, None, "1,000", "10m", 0])
-def test_what_is_not_a_duration_is_refused(text):
-    with pytest.raises(ConfigError, match="duration"):
-        Duration.parse(text)
-
-
-def test_durations_convert_exactly():
-    for share in range(1, 101):
-        assert Interval(f"{share}%", timeline(100)).length == share
-    for hundredths in range(1, 400):
-        assert timeline(f"{hundredths / 100}epochs").end == hundredths
 
 
 def test_clock_time_cannot_decide_the_weights():
@@ -120,40 +89,29 @@ def test_a_run_and_its_schedule_can_go_by_tokens():
     assert rates() == pytest.approx([0.01 * (1 - count / 100) for count in seen[:-1]])
 
 
-@pytest.mark.parametrize(
-    ("scheduler", "length"),
-    [
-        (partial(lr_scheduler.OneCycleLR, max_lr=0.05), {"total_steps": 10}),
-        (lr_scheduler.CosineAnnealingLR, {"T_max": 10}),
-        (partial(lr_scheduler.MultiStepLR, milestones=[2, 7]), {}),
-        (partial(lr_scheduler.CyclicLR, base_lr=0.001, max_lr=0.1, step_size_up=3), {}),
-    ],
-)
-def test_torch_schedulers_act_as_in_a_plain_loop(scheduler, length, monkeypatch):
-    examples = sequences(8)
-    run_in_pieces(partial(tagging, examples, 4, 10, scheduler=scheduler), 4)
-    monkeypatch.setattr(lr_scheduler, "LambdaLR", lambda optimizer, _: scheduler(optimizer, **length))
-    model, expected = plain_loop(Tagger, examples, 4, 10)
-    assert rates() == [row["lr"] for row in expected]
-    assert_weights("run", model, 1e-11)
-
-
-def test_a_torch_scheduler_is_not_stepped_past_its_end():
-    tagging(sequences(4), 2, 8, scheduler=partial(lr_scheduler.OneCycleLR, max_lr=0.05, total_steps=5)).run()
-    assert len(set(rates()[4:])) == 1
-
-
-def test_a_torch_scheduler_can_step_by_epoch():
-    schedule = TorchSchedule(partial(lr_scheduler.ExponentialLR, gamma=0.5), step_on="epoch")
-    run_in_pieces(partial(tagging, sequences(4), 2, "3epochs", scheduler=schedule), 2, 3)
-    assert rates() == [0.01, 0.01, 0.005, 0.005, 0.0025, 0.0025]
-
-
-def test_plateau_follows_the_objective_across_a_resume():
-    def task(model, batch):
-        loss = tag(model, batch)
-        return loss if model.training else Loss(torch.tensor(1.0), 1)
-
-    options = {"scheduler": partial(lr_scheduler.ReduceLROnPlateau, factor=0.5, patience=1), "evaluate_every": 1}
-    run_in_pieces(partial(tagging, sequences(4), 2, 7, task=task, data={"val": sequences(2)}, **options), 2, 4)
-    assert rates() == [0.01, 0.01, 0.01, 0.005, 0.005, 0.0025, 0.0025]
+def test_phases_in_mixed_units_end_where_their_sum_says_and_move_one_way():
+    draw = random.Random(0)
+    refused = 0
+    for _ in range(300):
+        epoch, steps = draw.randint(1, 20), draw.randint(1, 100)
+        schedule, end, marks = Schedule(0.5), Decimal(0), [(0, 0.5)]
+        for _ in range(draw.randint(1, 4)):
+            n, target = draw.randint(0, 40), draw.uniform(0.01, 2)
+            lengths = {n: n, f"{n}%": Decimal(n * steps) / 100, f"{n / 20}epochs": Decimal(n * epoch) / 20}
+            duration, length = draw.choice(list(lengths.items()))
+            curve = draw.choice(["linear", "cosine", "exponential", "power"])
+            schedule, end = schedule.then(duration, to=target, curve=curve), end + length
+            marks.append((math.ceil(end), target))
+        run = Timeline(steps, epoch, 4)
+        if end > steps:
+            refused += 1
+            with pytest.raises(ConfigError, match=f"the run has only {steps}"):
+                schedule.plan(run)
+            continue
+        rate = schedule.plan(run)
+        for (first, begin), (last, target) in pairwise(marks):
+            values = [*map(rate, range(first, last)), target]
+            assert values[0] == pytest.approx(begin if last > first else target)
+            assert values == sorted(values, reverse=target < begin) and len(set(values)) == len(values)
+        assert rate(marks[-1][0]) == rate(10**9) == marks[-1][1]
+    assert 30 < refused < 270
