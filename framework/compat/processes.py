@@ -1,19 +1,17 @@
-"""Private names of the standard library that a forked process needs."""
+"""Private names of the standard library that a child process needs.
+
+multiprocessing ends a forked child without running its `atexit` handlers, and `atexit` has no public way to list,
+clear or run them.
+"""
 
 import atexit
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 
-@contextmanager
-def own_exit_handlers() -> Iterator[None]:
-    """Forget the `atexit` handlers that a child inherited, and run those that it registers when the block ends.
-
-    multiprocessing ends a forked child without running any handler, and `atexit` has no public way to list, clear
-    or run them.
-    """
+def forget_exit_handlers() -> None:
+    """Drop all `atexit` handlers, such as those that a forked child has inherited from its parent."""
     atexit._clear()
-    try:
-        yield
-    finally:
-        atexit._run_exitfuncs()
+
+
+def run_exit_handlers() -> None:
+    """Run the `atexit` handlers at once, and not again at exit."""
+    atexit._run_exitfuncs()

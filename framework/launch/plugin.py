@@ -46,10 +46,10 @@ class PluginLauncher:
                 return self._launch(jobs)
         except KeyboardInterrupt:  # The plugin has killed its workers, so only the directories know how far they got.
             results = [RunDir(job.directory).outcome() for job in jobs]
-            return [
-                each if each.finished or each.status == "failed" else replace(each, status="interrupted")
-                for each in results
-            ]
+            for result in results:
+                if not result.finished and result.status != "failed":
+                    result.status = "interrupted"
+            return results
         except Exception as error:  # A job's own failure never gets here, so no job is to blame.
             raise RunError(f"The launcher failed: {describe(error)}") from error
 

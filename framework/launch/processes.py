@@ -15,9 +15,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.context import ForkProcess
 from typing import Any, NoReturn
 
-from framework.compat.processes import own_exit_handlers
+from framework.compat.processes import forget_exit_handlers, run_exit_handlers
 from framework.distributed.garbage import freeze_for_good
 from framework.distributed.signals import end_with, held_back, interruption
 from framework.launch import frozen_code
@@ -77,11 +78,11 @@ def _can_fork() -> bool:
 
 
 class Child:
-    """A process that runs `work(parent)` and exits with the status that it returns.
+    """A process that runs `work(pipe)` and exits with the status that it returns.
 
     The child imports the same frozen code as its parent, and is killed if its parent dies. It takes SIGTERM, SIGINT,
-    SIGUSR1 and SIGUSR2 as requests to save. `work` must be picklable, and may send one message down the pipe that it
-    is given.
+    SIGUSR1 and SIGUSR2 as requests to save. `work` must be picklable, and may send one message down the pipe to the
+    parent.
 
     Attributes:
         message: What the child has sent, as of the last `poll`.
@@ -105,15 +106,15 @@ class Child:
 
     def fileno(self) -> int:
         """A descriptor that becomes readable when the child sends its message or ends."""
-        return self._pipe.fileno()
+        return self._process.sentinel if self._pipe.closed else self._pipe.fileno()
 
     def poll(self) -> None:
         """Bring `message` and `exit_code` up to date."""
         if self.exit_code is not None:
             return
         self.exit_code = self._process.exitcode
-        with suppress(EOFError, OSError):
-            if self._pipe.poll():
+        if not self._pipe.closed and self._pipe.poll():
+            with self._pipe, suppress(EOFError, OSError):  # The child may have ended without a message.
                 self.message = self._pipe.recv()
         if self.exit_code is not None:
             self._pipe.close()
@@ -129,7 +130,7 @@ class Child:
 def wait_for_any(children: Iterable[Child], timeout: float) -> None:
     """Wait until a child sends its message or ends, or for `timeout` seconds, and then poll them all.
 
-    A child's own children keep its pipe open, so some endings are noticed only after the timeout.
+    A child's own children keep its descriptors open, so some endings are noticed only after the timeout.
     """
     running = [child for child in children if child.exit_code is None]
     if running:
@@ -144,11 +145,13 @@ def _run_child(
     end_with(parent)
     interruption.listen_until_exit()
     frozen_code.use(code)
-    with own_exit_handlers():
-        try:
-            status = work(pipe)
-        finally:
-            gc.collect()  # This closes the files that the user's code left open.
+    if isinstance(multiprocessing.current_process(), ForkProcess):
+        forget_exit_handlers()  # They are the parent's.
+    try:
+        status = work(pipe)
+    finally:
+        gc.collect()  # This closes the files that the user's code left open.
+        run_exit_handlers()
     exit_at_once(status)
 
 

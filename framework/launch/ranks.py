@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
+from typing import NoReturn
 
 import torch
 from torch.distributed import TCPStore
@@ -74,14 +75,14 @@ def _environment(rank: int, count: int, port: int) -> dict[str, str]:
 
 def _run_rank(
     work: Callable[[Job], int | Failure], job: Job, environment: dict[str, str], threads: int, parent: Connection
-) -> int:
+) -> NoReturn:
     os.environ.update(environment)
     torch.set_num_threads(threads)
     outcome = work(job)
     parent.send(outcome)
     if isinstance(outcome, Failure):
         exit_at_once(1)
-    sys.exit(outcome)  # Unlike a return, this waits for the threads that the user's code has started.
+    sys.exit(outcome)  # Unlike a return to `Child`, this waits for the threads that the user's code has started.
 
 
 def _watch(ranks: list[Child]) -> Failure | None:
@@ -90,8 +91,7 @@ def _watch(ranks: list[Child]) -> Failure | None:
         interruption.forward = partial(_forward_signal, ranks)
         if interruption.reason:
             _forward_signal(ranks)
-    # A rank that ends well exits with the status that it has sent.
-    while not (failed := [rank for rank in ranks if rank.exit_code not in (None, rank.message)]):
+    while not (failed := [rank for rank in ranks if _has_failed(rank)]):
         if all(rank.exit_code is not None for rank in ranks):
             return None
         wait_for_any(ranks, _POLL_SECONDS)
@@ -99,6 +99,11 @@ def _watch(ranks: list[Child]) -> Failure | None:
     while time.monotonic() < deadline and any(rank.exit_code is None for rank in ranks):
         wait_for_any(ranks, _POLL_SECONDS)
     return _first_failure(ranks, failed)
+
+
+def _has_failed(rank: Child) -> bool:
+    """Whether the rank has ended in any other way than by exiting with the status that it has sent."""
+    return rank.exit_code is not None and rank.exit_code != rank.message
 
 
 def _forward_signal(ranks: list[Child]) -> None:
@@ -118,7 +123,7 @@ def _kill(ranks: list[Child]) -> None:
 def _first_failure(ranks: list[Child], failed_first: list[Child]) -> Failure:
     """Pick out the cause. When one rank fails, the others fail too, for the connection that they have lost."""
     reports = {number: rank.message for number, rank in enumerate(ranks) if isinstance(rank.message, Failure)}
-    silent = [number for number in range(len(ranks)) if number not in reports]
+    silent = [number for number in range(len(ranks)) if number not in reports]  # They died, or they hang.
     for number in silent:
         rank = ranks[number]
         # SIGKILL comes from outside, so it is the cause even if another rank's end was noticed sooner.

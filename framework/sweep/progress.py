@@ -20,14 +20,19 @@ _REDRAW_SECONDS = 0.2
 
 
 class SweepProgress:
-    """What the scheduler shows. `table` says whether a terminal also gets the live table.
+    """What the scheduler shows.
+
+    Args:
+        table: Whether a terminal gets the live table.
+        only_retries: Print no other lines, because the launcher says itself how each job ends.
 
     Attributes:
         total: The number of jobs that have been submitted. A job counts again when it is submitted again.
     """
 
-    def __init__(self, table: bool = False):
+    def __init__(self, table: bool = False, only_retries: bool = False):
         self.total = 0
+        self._only_retries = only_retries
         self._started_at: dict[Path, float] = {}  # for each running job, by directory
         self._ended: Counter[str] = Counter()  # by status
         self._drawn_at = 0.0
@@ -48,8 +53,9 @@ class SweepProgress:
         del self._started_at[job.directory]
         if not retrying:
             self._ended["paused" if result.paused else result.status] += 1
-        line = f"[{self._ended.total()}/{self.total}] {describe_ending(job, result, retrying)}"
-        self._console.print(line, style="red" if result.status == "failed" else None, soft_wrap=True)
+        if retrying or not self._only_retries:
+            line = f"[{self._ended.total()}/{self.total}] {describe_ending(job, result, retrying)}"
+            self._console.print(line, style="red" if result.status == "failed" else None, soft_wrap=True)
 
     def stopping(self) -> None:
         """Say that the sweep is ending early."""

@@ -92,7 +92,12 @@ class SweepScheduler:
         if self._waiting and not self._halted:
             self._start_jobs()
         results = self._launcher.poll() if self.running else []
-        final = [result for result in results if not self._retry_or_finish(result)]
+        final = []
+        for result in results:
+            retrying = self._should_retry(result)
+            self._note_end(result, retrying)
+            if not retrying:
+                final.append(result)
         if self._fail_fast and any(result.status == "failed" for result in final):
             self._halt()
         self._progress.refresh()
@@ -103,19 +108,19 @@ class SweepScheduler:
             self.running[job.directory.name] = self._waiting.pop(job.directory.name)
             self._progress.started(job)
 
-    def _retry_or_finish(self, result: Result) -> bool:
-        """Take note of a job's end. Return True if it failed, and is back at the front of the queue."""
+    def _should_retry(self, result: Result) -> bool:
+        ending = self._halted or interruption.reason
+        return result.status == "failed" and self._retries_left[result.directory.name] > 0 and not ending
+
+    def _note_end(self, result: Result, retrying: bool) -> None:
         name = result.directory.name
         job = self.running.pop(name)
         self.results[name] = result
-        may_retry = self._retries_left[name] > 0 and not (self._halted or interruption.reason)
-        retrying = result.status == "failed" and may_retry
         if retrying:
             self._retries_left[name] -= 1
             self._waiting[name] = job
             self._waiting.move_to_end(name, last=False)
         self._progress.ended(job, result, retrying)
-        return retrying
 
     def _halt(self) -> None:
         if self.running and not self._halted:

@@ -60,8 +60,7 @@ class Sweep:
         self._numbers = {entry.name: number for number, entry in enumerate(self._file.jobs)}
         self._shown_changes: set[str] = set()
         self._ran_jobs = False
-        # These may differ from what a job's folder says: it can hold an earlier failure, or a full disk took no result.
-        self._unfinished: dict[str, Result] = {}
+        self._results: dict[str, Result] = {}  # how this command saw each job end, by the name of its folder
         self._other_launcher = self._choose_other_launcher()
 
     def _choose_other_launcher(self) -> SlurmLauncher | PluginLauncher | None:
@@ -100,8 +99,8 @@ class Sweep:
         if to_run:
             self._check(to_run)
         self.jobs |= {name: each.job for name, each in new.items()}
-        for each in to_run:
-            self._unfinished[each.job.directory.name] = Result(each.job.directory, "interrupted")
+        for each in to_run:  # This stands for a job that is never started.
+            self._results[each.job.directory.name] = Result(each.job.directory, "interrupted")
         if to_run and not interruption.reason:
             for each in new.values():
                 self._update_entry(each)
@@ -195,19 +194,26 @@ class Sweep:
         self._ran_jobs = True
         console.print(f"Sweep in {self.directory.path}: {plan}")
 
-        with closing(SweepProgress(table=isinstance(launcher, LocalLauncher))) as progress:
+        progress = SweepProgress(
+            table=isinstance(launcher, LocalLauncher), only_retries=isinstance(launcher, PluginLauncher)
+        )
+        with closing(progress):
             scheduler = SweepScheduler(launcher, progress, self.options.retries, self.options.fail_fast)
             for job in jobs:
                 job.threads = self._entry(job).threads
                 scheduler.submit(job)
             scheduler.run()
-        for name in [*scheduler.running, *scheduler.results]:
-            self._unfinished.pop(name, None)
-        self._unfinished |= {name: result for name, result in scheduler.results.items() if not result.finished}
+        self._results |= scheduler.results
+        for name in scheduler.running:  # These were left with a cluster, so only their folders know more.
+            del self._results[name]
 
     def outcome(self, job: Job) -> Result:
-        """Say how a job has ended, as `RunDir.outcome` does. One that this command never got to is `interrupted`."""
-        return self._unfinished.get(job.directory.name) or RunDir(job.directory).outcome()
+        """Say how a job has ended, as `RunDir.outcome` does, unless this command saw it end unfinished.
+
+        The folder of such a job may still hold an earlier failure, or have no result because the disk is full.
+        """
+        seen = self._results.get(job.directory.name)
+        return seen if seen and not seen.finished else RunDir(job.directory).outcome()
 
     def conclude(self) -> int:
         """Print the ranking, bring the summary and the report up to date, and return the exit status."""

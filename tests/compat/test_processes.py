@@ -5,15 +5,16 @@ import sys
 
 SCRIPT = """
 import atexit
-from framework.compat.processes import own_exit_handlers
+from framework.compat.processes import forget_exit_handlers, run_exit_handlers
 
 atexit.register(print, "inherited")
-with own_exit_handlers():
-    atexit.register(print, "own")
-    print("work")
+forget_exit_handlers()
+atexit.register(print, "own")
+print("work")
+run_exit_handlers()
 print("after")
 """
 
 
-def test_only_the_blocks_own_exit_handlers_run_and_only_once():
+def test_forgotten_exit_handlers_never_run_and_the_others_run_once():
     assert subprocess.check_output([sys.executable, "-c", SCRIPT], text=True).split() == ["work", "own", "after"]

@@ -22,9 +22,11 @@ def interpreter(*arguments):
     return subprocess.run([sys.executable, "-m", "framework.run", *arguments], timeout=150).returncode
 
 
-def test_each_job_has_a_fresh_process_whose_death_harms_no_other():
+def test_each_job_has_a_fresh_process_whose_death_harms_no_other(capfd):
     order("SIGKILL", seed=0)
     assert interpreter(*JOBLIB, "seed=0,1,2") == 1
+    output = capfd.readouterr().out
+    assert (output.count("seed-0 failed: "), output.count("seed-1 completed, ")) == (1, 1)
     assert "SIGKILL" in result("sweep/seed-0")["reason"]
     assert [(starts(seed), result(f"sweep/seed-{seed}")["status"]) for seed in (1, 2)] == [(1, "completed")] * 2
 

@@ -105,7 +105,7 @@ def test_ranks_are_spawned_where_forking_is_unsafe(toy):
     with (toy / "toy.py").open("a") as file:
         file.write("\nimport threading\nthreading.Thread(target=time.sleep, args=[999], daemon=True).start()\n")
         file.write("Path(f'imported-{os.getpid()}').touch()\n")
-    cli(*RUN, "ranks=2")
+    assert "Traceback" not in cli(*RUN, "ranks=2")
     assert len(list(Path().glob("imported-*"))) == 3
     assert_weights("run", "forked")
 
@@ -128,3 +128,12 @@ def test_the_ranks_listen_only_on_loopback(toy):
 def test_a_rank_that_exits_with_status_0_before_its_work_is_done_has_failed(toy):
     (toy / "toy.py").write_text((toy / "toy.py").read_text().replace("sys.exit(0)", "os._exit(0)"))
     assert "Rank 1 exited with status 0" in cli(*RUN, "ranks=2", "task.fault=exit", "task.rank=1", status=1)
+
+
+def test_a_rank_runs_its_own_exit_handlers_and_not_its_parents(toy):
+    with (toy / "toy.py").open("a") as file:
+        file.write("\nimport atexit\natexit.register(lambda: print('inherited by', os.environ.get('RANK')))\n")
+        file.write("def model(width):\n    atexit.register(print, 'own handler')\n    return Model(width)\n")
+    output = cli(*RUN, "ranks=2", "model._target_=experiments.toy.toy.model")
+    assert output.count("own handler") == 2
+    assert "inherited by 0" not in output and "inherited by 1" not in output

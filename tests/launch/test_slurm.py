@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from framework.launch.clusters import join_tasks
+from framework.sweep.scheduler import SweepScheduler
 from tests.jobs import assert_weights, result
 from tests.launch.orders import PROBE, order, starts
 from tests.processes import Command, cli
@@ -113,6 +114,27 @@ def test_ctrl_c_leaves_jobs_queued_and_resume_follows_them(queue):
     enter(queue, "CANCELLED")
     command.wait(75)
     assert (len(calls("sbatch")), calls("scancel"), result("sweep/run")["status"]) == (1, [], "interrupted")
+
+
+def main():
+    """The command line, with a scheduler that stops each job once it has been submitted."""
+    import framework.run
+
+    def run(scheduler):
+        scheduler.advance()
+        scheduler.stop(scheduler.running["run"])
+        while scheduler.busy:
+            scheduler.advance()
+
+    SweepScheduler.run = run
+    return framework.run.main()
+
+
+def test_stopping_one_job_cancels_it_and_does_not_submit_it_again(queue):
+    command = Command(*SLURM, "sweep.retries=1", module=__name__).until(lambda: calls("scancel"))
+    enter(queue, "CANCELLED")
+    command.wait(75)
+    assert (set(calls("scancel")), len(calls("sbatch"))) == ({"scancel --quiet 41"}, 1)
 
 
 def test_a_job_that_slurm_killed_has_failed(queue):
