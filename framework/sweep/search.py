@@ -1,7 +1,7 @@
 """Searching with one of Hydra's sweepers, such as Optuna's.
 
-The sweeper only proposes trials. It hands each batch to `SearchLauncher`, which it takes for an ordinary Hydra
-launcher, and the `Sweep` checks, names, records and runs them as it does the jobs of a grid.
+The sweeper only proposes trials. It hands each batch to `hydra_plugins.framework_launcher.ForkLauncher`, which
+passes it on to `Trials`. The `Sweep` then checks, names, records and runs them as it does the jobs of a grid.
 """
 
 import copy
@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
-from hydra.plugins.launcher import Launcher as HydraLauncher
-from hydra.types import HydraContext, TaskFunction
+from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from framework.compat.hydra_launch import HydraCallbacks
@@ -34,7 +33,7 @@ def search(sweep: Sweep, composer: Composer, loader: ConfigLoader, callbacks: Hy
         config.hydra.launcher = OmegaConf.create({"_target_": FORK_LAUNCHER})
     if "optuna" in config.hydra.sweeper["_target_"]:
         _configure_optuna(config, sweep, loader)
-    trials = _Trials(sweep, composer)
+    trials = Trials(sweep, composer)
     context = HydraContext(config_loader=loader, callbacks=callbacks)
     try:
         sweeper = Plugins.instance().instantiate_sweeper(hydra_context=context, task_function=trials, config=config)
@@ -64,7 +63,7 @@ class _FailedTrial(Exception):
 
 
 @dataclass
-class _Trials:
+class Trials:
     """Runs a sweeper's trials. It poses as the task function, because the sweeper passes that on to its launcher."""
 
     sweep: Sweep
@@ -72,9 +71,11 @@ class _Trials:
     any_scored: bool = False
 
     def __call__(self, config: DictConfig) -> None:
+        """Refuse a sweeper that calls the task function itself."""
         raise RunError("This sweeper runs jobs without a launcher, which is not supported.")
 
     def run(self, batch: Sequence[Sequence[str]]) -> list[JobReturn]:
+        """Run the trials with these overrides, and return the score or the failure of each."""
         proposed = [self.composer.chosen(overrides) for overrides in batch]
         try:
             jobs = self.sweep.run(proposed)
@@ -115,18 +116,6 @@ class _Trials:
             returned.return_value = value
             self.any_scored = True
         return returned
-
-
-class SearchLauncher(HydraLauncher):
-    """The Hydra launcher that a sweeper is given, whichever launcher then runs the jobs."""
-
-    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        if not isinstance(task_function, _Trials):
-            raise ConfigError("hydra/launcher=fork serves only python -m framework.run.")
-        self._trials = task_function
-
-    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
-        return self._trials.run(job_overrides)
 
 
 def _configure_optuna(config: DictConfig, sweep: Sweep, loader: ConfigLoader) -> None:

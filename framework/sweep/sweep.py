@@ -64,7 +64,7 @@ class Sweep:
         self._other_launcher = self._choose_other_launcher()
 
     def _choose_other_launcher(self) -> SlurmLauncher | PluginLauncher | None:
-        """Return None for the default launcher, which depends on the jobs and so is made for each batch."""
+        """Make the launcher that `hydra.launcher` names, or None for the default, which is made for each batch."""
         target = self.master.hydra.launcher["_target_"]
         settings: Any = OmegaConf.to_container(self.master.hydra.launcher, enum_to_str=True)
         self._file.launcher = {} if target == FORK_LAUNCHER else settings
@@ -99,7 +99,7 @@ class Sweep:
         if to_run:
             self._check(to_run)
         self.jobs |= {name: each.job for name, each in new.items()}
-        for each in to_run:  # This stands for a job that is never started.
+        for each in to_run:  # A job that never gets to start counts as interrupted.
             self._results[each.job.directory.name] = Result(each.job.directory, "interrupted")
         if to_run and not interruption.reason:
             for each in new.values():

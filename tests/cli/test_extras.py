@@ -21,5 +21,6 @@ def test_a_missing_plugin_names_its_extra(monkeypatch, group, option, stored, ex
 
 
 def test_the_launcher_that_hydra_always_imports_loads_nothing_heavy():
-    code = "import sys, hydra_plugins.framework_launcher; print({'torch', 'optuna', 'submitit'} & set(sys.modules))"
+    heavy = {"torch", "optuna", "submitit", "framework"}
+    code = f"import sys, hydra_plugins.framework_launcher; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

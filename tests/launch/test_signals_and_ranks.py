@@ -134,6 +134,6 @@ def test_a_rank_runs_its_own_exit_handlers_and_not_its_parents(toy):
     with (toy / "toy.py").open("a") as file:
         file.write("\nimport atexit\natexit.register(lambda: print('inherited by', os.environ.get('RANK')))\n")
         file.write("def model(width):\n    atexit.register(print, 'own handler')\n    return Model(width)\n")
-    output = cli(*RUN, "ranks=2", "model._target_=experiments.toy.toy.model")
+    output = cli(*RUN, "ranks=2", "model._target_=experiments.toy.toy.model", "model.width=4")
     assert output.count("own handler") == 2
     assert "inherited by 0" not in output and "inherited by 1" not in output
