@@ -31,6 +31,12 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", 
 SCHEDULE = Schedule(0.1).then(3, to=1).then("rest", to=0.1, curve="cosine")
 
 
+def plainly_trained(*arguments, **options):
+    """The plain loop's model. With a GPU, a backward pass starts threads that would hang this process's forks."""
+    (model,) = on_ranks(1, lambda: plain_loop(Tagger, *arguments, **options)[0])
+    return model
+
+
 class Reads(TorchFunctionMode):
     """Counts the calls that would make the host wait for a GPU."""
 
@@ -73,7 +79,7 @@ def test_between_log_steps_nothing_is_read_from_the_device(device, precision, op
 def test_the_update_is_the_plain_loops(device):
     examples = sequences(20)
     on_ranks(1, tagging(examples, 8, 10, device=device, accumulation=FixedAccumulation(3)).run)
-    assert_weights("run", plain_loop(Tagger, examples, 8, 10)[0], 1e-10)
+    assert_weights("run", plainly_trained(examples, 8, 10), 1e-10)
 
 
 @on_each_device
@@ -82,7 +88,7 @@ def test_automatic_precision_follows_the_schedule_and_the_plain_loop(device):
     halving = Schedule().then(4, to=1 / 16, curve="exponential")
     job = tagging(examples, 8, 4, device=device, precision=AutoPrecision(), optimizer=sgd, scheduler=halving)
     on_ranks(1, job.run)
-    model, _ = plain_loop(Tagger, examples, 8, 4, sgd, multiplier=lambda step: 0.5**step)
+    model = plainly_trained(examples, 8, 4, sgd, multiplier=lambda step: 0.5**step)
     assert_weights("run", model.float(), 2e-3)
 
 
@@ -107,7 +113,7 @@ def test_running_out_of_gpu_memory_halves_the_microbatch():
 
     examples = sequences(16)
     on_ranks(1, tagging(examples, 8, 4, task=greedy, device="cuda", accumulation=AutoAccumulation()).run)
-    assert_weights("run", plain_loop(Tagger, examples, 8, 4)[0], 1e-10)
+    assert_weights("run", plainly_trained(examples, 8, 4), 1e-10)
 
 
 @pytest.mark.parametrize(
