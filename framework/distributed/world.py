@@ -70,7 +70,7 @@ class World:
         """Arrange the ranks in a mesh with these axes, the outermost first."""
         with _polite_threads():
             mesh = init_device_mesh(self.device.type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
-        for group in mesh.get_all_groups():
+        for group in dict.fromkeys(mesh.get_all_groups()):  # Nothing promises that each axis has a group of its own.
             if group is dist.group.WORLD:  # A mesh reuses the default group, which may be the caller's.
                 self._on_close.callback(set_timeout, get_timeout(group, self.device), group)
             else:
