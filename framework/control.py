@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from framework.core.errors import EXIT_STATUS, ConfigError, RunError, nearest, require
+from framework.core.errors import EXIT_STATUS, ConfigError, RunError, require, suggest
 from framework.rundir.directory import RunDir, SweepDir
 from framework.rundir.mailbox import ACTIONS, Mailbox
 from framework.terminal.console import aligned, listing, number
@@ -56,7 +56,7 @@ def _parse(words: list[str]) -> tuple[dict[str, Any], list[str]]:
             require(key not in changes, f"{key} is given twice.")
             changes[key] = _parse_value(text)
         else:
-            require(key in ACTIONS, f"{key} is neither KEY=VALUE nor an action. {nearest(key, ACTIONS)}")
+            require(key in ACTIONS, f"{key} is neither KEY=VALUE nor an action. {suggest(key, ACTIONS)}")
     return changes, [action for action in ACTIONS if action in words]
 
 

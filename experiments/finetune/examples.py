@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from framework.core.errors import ConfigError, require, require_count
-from framework.core.tasks import IGNORED
+from framework.core.tasks import IGNORE_INDEX
 
 from .pairs import Pair, held_out, read_pairs
 from .pretrained import load_tokenizer
@@ -31,7 +31,7 @@ class Examples:
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         input_ids = self.tokens[index].long()
         labels = input_ids.clone()
-        labels[: self.response_starts[index]] = IGNORED
+        labels[: self.response_starts[index]] = IGNORE_INDEX
         return {"input_ids": input_ids, "labels": labels}
 
     def data_sizes(self, indices: Sequence[int]) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from framework.core.errors import ConfigError, nearest, require, require_choice
+from framework.core.errors import ConfigError, require, require_choice, suggest
 from framework.core.files import read_text
 
 
@@ -44,7 +44,7 @@ def _parse(line: str, where: str, fields: Mapping[str, str]) -> Pair:
         if role == "system" and record.get(field) in (None, ""):
             continue
         if field not in record:
-            raise ConfigError(f"{where}, has no {field!r}. Add it, or set data.fields.{role}. {nearest(field, record)}")
+            raise ConfigError(f"{where}, has no {field!r}. Add it, or set data.fields.{role}. {suggest(field, record)}")
         text = record[field]
         require(isinstance(text, str), f"{where}: {field!r} must be text, not {text!r:.40}.")
         try:

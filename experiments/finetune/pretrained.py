@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from framework.checkpoint.weights import read_weights
-from framework.core.errors import ConfigError, nearest, require
+from framework.core.errors import ConfigError, require, suggest
 from framework.optim.precision import DTYPES
 
 
@@ -66,7 +66,7 @@ def _add_adapter(model: nn.Module, settings: Mapping[str, Any]) -> nn.Module:
     peft = _library("peft")
     known = inspect.signature(peft.LoraConfig).parameters
     for key in settings:
-        require(key in known, f"model.lora.{key} is not a setting of LoraConfig. {nearest(key, known)}")
+        require(key in known, f"model.lora.{key} is not a setting of LoraConfig. {suggest(key, known)}")
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it by itself, and says so.

@@ -6,7 +6,7 @@ from torch import Tensor
 from framework import Callback, RunStart, StepDone
 from framework.compat.torch_ops import foreach_lerp_
 from framework.core.errors import require, require_count
-from framework.core.tensors import local
+from framework.core.tensors import local_tensor
 
 
 class EMA(Callback):
@@ -39,8 +39,10 @@ class EMA(Callback):
         catalog = event.catalog
         decay = min(self.decay, (1 + event.updates) / (10 + event.updates)) if self.warmup else self.decay
         if self._averages:
-            averages = [local(average) for average in self._averages.values()]
-            weights = [local(catalog[name].parameter).to(average.dtype) for name, average in self._averages.items()]
+            averages = [local_tensor(average) for average in self._averages.values()]
+            weights = [
+                local_tensor(catalog[name].parameter).to(average.dtype) for name, average in self._averages.items()
+            ]
             foreach_lerp_(averages, weights, 1 - decay**self.listen_every)
         for entry in catalog:  # A parameter's average begins when it first trains.
             if entry.group and entry.held and entry.name not in self._averages:

@@ -7,7 +7,7 @@ from pathlib import Path
 from framework import Callback, GradientsUnscaled, RunStart
 from framework.core.errors import require_count
 from framework.core.files import write_json
-from framework.core.tensors import local
+from framework.core.tensors import local_tensor
 
 log = logging.getLogger(__name__)
 _KINDS = {"non_finite": "a non-finite gradient", "missing": "no gradient"}
@@ -41,7 +41,7 @@ class GradientReport(Callback):
         for entry in event.run.owned_parameters():
             if (gradient := entry.parameter.grad) is None:
                 on_this_rank.add(("missing", entry.name))
-            elif not norm_is_finite and not local(gradient).to_dense().isfinite().all():
+            elif not norm_is_finite and not local_tensor(gradient).to_dense().isfinite().all():
                 on_this_rank.add(("non_finite", entry.name))
         if found := set().union(*event.run.world.all_gather_object(on_this_rank)):
             for kind in _KINDS:

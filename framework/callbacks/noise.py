@@ -9,7 +9,7 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from framework import GradientsUnscaled, LossComputed, RunView, StepDone
-from framework.core.tensors import local
+from framework.core.tensors import local_tensor
 
 
 @dataclass
@@ -74,7 +74,9 @@ class NoiseScale:
         microbatches = [(float(each.weight), _sum_of_squares(each.norms)) for each in self._microbatches]
         self._microbatches = []
         reduced = (entry.parameter.grad for entry in run.owned_parameters())
-        reduced_square = _sum_of_squares([_norm(local(gradient)) for gradient in reduced if gradient is not None])
+        reduced_square = _sum_of_squares(
+            [_norm(local_tensor(gradient)) for gradient in reduced if gradient is not None]
+        )
         by_rank = run.world.all_gather_object((microbatches, reduced_square))
         parts = [(weight, square) for theirs, _ in by_rank for weight, square in theirs if weight]
         if len(parts) < 2:

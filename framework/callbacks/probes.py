@@ -9,15 +9,15 @@ from torch.utils.hooks import RemovableHandle
 from framework import Event, GradientsUnscaled, StepDone
 from framework.callbacks.summaries import Key, Measurements, Summary
 from framework.core.catalog import ParameterInfo
-from framework.core.seeds import derive
-from framework.core.tensors import local, map_tensors
+from framework.core.seeds import derive_seed
+from framework.core.tensors import local_tensor, map_tensors
 
 Summaries = dict[tuple[str, str], Summary]  # by what was measured, and its layer or group
 Pooling = Literal["layer", "group"]
 
 
 def _new_measurements(event: Event, samples: int) -> Measurements:
-    return Measurements(samples, derive(event.step, event.rank), event.run.world.device)
+    return Measurements(samples, derive_seed(event.step, event.rank), event.run.world.device)
 
 
 def _label(entry: ParameterInfo, by: Pooling) -> str:
@@ -52,11 +52,13 @@ class ParameterProbe:
         if self._measurements is None:
             self._measurements = _new_measurements(event, self.samples)
             owned = event.run.owned_parameters()
-            self._weights_before = {entry: local(entry.parameter).detach().clone() for entry in owned}
+            self._weights_before = {entry: local_tensor(entry.parameter).detach().clone() for entry in owned}
         for entry in self._weights_before:
             if (gradient := entry.parameter.grad) is not None and entry not in self._has_gradient:
                 self._has_gradient.add(entry)
-                self._measurements.add(self._key("gradient", entry), local(gradient), divisor=event.divisor(entry.name))
+                self._measurements.add(
+                    self._key("gradient", entry), local_tensor(gradient), divisor=event.divisor(entry.name)
+                )
 
     def after_update(self, event: StepDone) -> Summaries:
         """Measure the update, and on rank 0 return all of the step's summaries. This is collective."""
@@ -66,7 +68,7 @@ class ParameterProbe:
         for entry, before in self._weights_before.items():
             measurements.add(self._key("weight", entry), before)
             if event.applied:
-                measurements.add(self._key("update", entry), local(entry.parameter), minus=before)
+                measurements.add(self._key("update", entry), local_tensor(entry.parameter), minus=before)
                 if rate := rates[str(entry.group)]:
                     measurements.add_again(self._key("direction", entry), rate)
         self.clear()

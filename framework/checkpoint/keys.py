@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from framework.core.catalog import Patterns, as_list, select_by_name
-from framework.core.errors import ConfigError, nearest, require
+from framework.core.errors import ConfigError, require, suggest
 from framework.core.tensors import Region, TensorLike
 
 Tensors = Mapping[str, TensorLike]
@@ -93,7 +93,7 @@ def _find(tensors: Tensors, patterns: Patterns) -> Iterator[_Match]:
         regex = re.compile("(.*?)".join(map(re.escape, pattern.split("*"))) + rest)
         hits = [hit for name in tensors if (hit := regex.fullmatch(name))]
         if not hits:
-            raise ConfigError(f"no tensor matches {pattern!r}. {nearest(pattern, tensors)}")
+            raise ConfigError(f"no tensor matches {pattern!r}. {suggest(pattern, tensors)}")
         for hit in hits:
             *stars, inside = hit.groups()
             yield _Match(hit.string, tuple(stars), inside)
@@ -177,7 +177,7 @@ def _checked_action(key: str, rule: Rule) -> _Action:
     action = _ACTIONS[name]
     for option in rule:
         if option not in (name, *action.options):
-            raise ConfigError(f"{key}.{option} is not a setting of {name}. {nearest(option, action.options)}")
+            raise ConfigError(f"{key}.{option} is not a setting of {name}. {suggest(option, action.options)}")
     _require_names(f"{key}.{name}", rule[name], several=name != "prefix")
     if "to" in action.options:
         _require_names(f"{key}.to", rule.get("to"), several=name == "split")

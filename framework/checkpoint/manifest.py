@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.core.errors import ConfigError, DamagedFileError
-from framework.core.files import read_object
+from framework.core.files import read_json_object
 from framework.core.schema import COUNT, check_schema
 
 FORMAT = 1
@@ -27,7 +27,7 @@ def render(content: dict[str, Any]) -> str:
 def read_manifest(directory: Path) -> dict[str, Any]:
     """Read a checkpoint's manifest, and refuse one that is damaged or of another format."""
     path = directory / NAME
-    content = read_object(path, _MOST_BYTES)
+    content = read_json_object(path, _MOST_BYTES)
     content.pop("crc32", None)
     if render(content).encode() != path.read_bytes():
         raise DamagedFileError(f"{path} does not match its checksum.")

@@ -21,10 +21,10 @@ from torch import Tensor
 from framework.checkpoint.codec import decode
 from framework.checkpoint.manifest import read_manifest
 from framework.core.errors import DamagedFileError, RunError
-from framework.core.files import read_object
+from framework.core.files import read_json_object
 from framework.core.schema import COUNT, check_schema, is_number
 from framework.core.tensor_files import Piece, SafetensorsFiles, StoredTensor
-from framework.core.tensors import fill
+from framework.core.tensors import copy_local_
 
 _MOST_JSON_BYTES = 2**32
 _RANK_SCHEMA = {"own": dict, "named": {str: dict}, "shards": {str: [[COUNT]]}}
@@ -68,7 +68,9 @@ class Checkpoint:
         self.device = device
         self.step: int = manifest["step"]
         self.ranks: int = manifest["ranks"]  # how many wrote it
-        self._rank_states = [read_object(path / f"rank-{rank}.json", _MOST_JSON_BYTES) for rank in range(self.ranks)]
+        self._rank_states = [
+            read_json_object(path / f"rank-{rank}.json", _MOST_JSON_BYTES) for rank in range(self.ranks)
+        ]
         self._shared_is_checked = False
         with self.well_formed():
             self._tensors = self._index_tensors()
@@ -159,7 +161,7 @@ class Checkpoint:
             stored = self._tensors[key]
             if parameter is not None and stored.shape == parameter.shape:
                 tensor = torch.empty_like(parameter, dtype=stored.dtype, requires_grad=False)
-                fill(tensor, stored)
+                copy_local_(tensor, stored)
                 return tensor
             on_device = parameter is not None and stored.shape != ()  # Optimizers may keep a step count on the CPU.
             return stored[()].to(self.device if on_device else "cpu", copy=True)

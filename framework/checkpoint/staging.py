@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from framework.checkpoint.codec import encode
-from framework.core.tensors import is_sharded, local, region
+from framework.core.tensors import is_sharded, local_region, local_tensor
 
 
 @dataclass
@@ -51,12 +51,12 @@ class StagedState:
                 encoded[name] = encode(value, f"{part}/{name}", found)
                 sources |= {key: tensor for key, tensor in found.items() if self._owns(name, tensor)}
         description["shards"] = {
-            key: [list(tensor.shape), [each.start for each in region(tensor)]]
+            key: [list(tensor.shape), [each.start for each in local_region(tensor)]]
             for key, tensor in sources.items()
             if is_sharded(tensor)
         }
         self._description = description
-        self._copy({key: local(tensor) for key, tensor in sources.items()})
+        self._copy({key: local_tensor(tensor) for key, tensor in sources.items()})
 
     def _copy(self, sources: dict[str, Tensor]) -> None:
         reusable, self.tensors = self.tensors, {}

@@ -16,7 +16,7 @@ from framework.checkpoint import manifest
 from framework.checkpoint.reader import Checkpoint
 from framework.checkpoint.staging import StagedState, State
 from framework.core.errors import DamagedFileError, RunError
-from framework.core.files import commit_directory, sync, writing
+from framework.core.files import commit_directory, fsync, writing
 from framework.core.tensor_files import write_tensors
 from framework.distributed.world import World
 from framework.rundir.directory import RunDir
@@ -149,7 +149,7 @@ class CheckpointStore:
     def _commit(self, draft: Path, final: Path, manifest_text: str) -> None:
         _write_bytes(draft / manifest.NAME, manifest_text.encode())
         with writing(final):
-            sync(self._run_dir.metrics.path)  # The checkpoint says how many rows it has, so they reach the disk first.
+            fsync(self._run_dir.metrics.path)  # The checkpoint says how many rows it has, so they reach the disk first.
             commit_directory(draft, final)
 
     def _prune(self, protected: list[int]) -> None:

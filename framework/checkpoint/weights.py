@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from framework.compat.torch_tensors import EXTRA_STATE_SUFFIX
-from framework.core.catalog import own_name
-from framework.core.errors import ConfigError, DamagedFileError, nearest, require
-from framework.core.files import read_object, write_json
+from framework.core.catalog import uncompiled_name
+from framework.core.errors import ConfigError, DamagedFileError, require, suggest
+from framework.core.files import read_json_object, write_json
 from framework.core.tensor_files import SafetensorsFiles, StoredTensor, size_in_bytes, write_tensors
-from framework.core.tensors import TensorLike, fill
+from framework.core.tensors import TensorLike, copy_local_
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"  # names the file of each tensor, if the weights are split into shards
@@ -38,7 +38,7 @@ class ModelState:
         self._state_dict = model.state_dict(keep_vars=True)
         first_names: dict[int, str] = {}
         for key, value in self._state_dict.items():
-            name = own_name(key)
+            name = uncompiled_name(key)
             if not isinstance(value, Tensor) or key.endswith(EXTRA_STATE_SUFFIX):
                 self.extra[key] = value
             elif first_names.setdefault(id(value), name) == name:
@@ -80,7 +80,7 @@ class ModelState:
             raise ConfigError("\n".join([f"The weights in {origin} do not fit the model.", *lines]))
         for name, tensor in self.tensors.items():
             if name in given and not tensor.is_meta:  # A meta tensor belongs to another pipeline stage.
-                fill(tensor, given[name])
+                copy_local_(tensor, given[name])
         # A module's state dict hook may have handed out copies. They were filled above, and it must take them back.
         held = {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
         copies = {key: each for key, each in self._state_dict.items() if key not in self.extra and id(each) not in held}
@@ -128,7 +128,7 @@ def locate(source: str) -> Path:
     if path.exists():
         return path
     if path.parent.is_dir():
-        raise ConfigError(f"source={source} does not exist. {nearest(source, path.parent.iterdir())}")
+        raise ConfigError(f"source={source} does not exist. {suggest(source, path.parent.iterdir())}")
     require(_HUB_NAME.fullmatch(source) and path.suffix != ".safetensors", f"source={source} does not exist.")
     try:
         return _download_quietly(source)
@@ -184,7 +184,7 @@ def _weight_files(path: Path) -> list[Path]:
 
 
 def _indexed_files(folder: Path) -> list[Path]:
-    weight_map = read_object(_file_inside(folder, INDEX)).get("weight_map")
+    weight_map = read_json_object(_file_inside(folder, INDEX)).get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(name, str) and _SHARD_NAME.fullmatch(name) for name in names):
         raise DamagedFileError(f"{folder / INDEX} must map tensors to safetensors files in its own folder.")

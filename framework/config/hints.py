@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from framework.config.tree import Key, dotted
-from framework.core.errors import nearest
+from framework.core.errors import suggest
 
 # What other trainers call our keys.
 _OTHER_NAMES = {
@@ -76,7 +76,7 @@ def for_key(key: Key, allowed: Collection[str], other_keys: Iterable[str]) -> st
             meant = min(nested, key=lambda other: other.count("."))
     elif meant not in [dotted((*key[:-1], sibling)) for sibling in allowed]:
         meant = None
-    return f"Did you mean {meant}?" if meant else nearest(name, allowed)
+    return f"Did you mean {meant}?" if meant else suggest(name, allowed)
 
 
 def for_target(path: str, cause: BaseException) -> str:
@@ -110,7 +110,7 @@ def _for_wrong_path(path: str, missing: str) -> str:
         names = {each for each in getattr(module, "__all__", dir(module)) if not each.startswith("_")}
         if parent == "experiments":
             names |= {file.parent.name for file in files}
-        return f"{parent} has no {name}. {nearest(name, names)}"
+        return f"{parent} has no {name}. {suggest(name, names)}"
     example = f"{parent}.{modules_in_parent[0]}" if modules_in_parent else "experiments.FOLDER.FILE"
     return (
         f"There is no module {missing}. Write the whole dotted path, such as torch.nn.Linear or {example}.NAME, "

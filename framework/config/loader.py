@@ -25,7 +25,7 @@ from framework.config.resolve import register_samplers
 from framework.config.schema import base_config
 from framework.config.stored import config_of_source, config_to_resume, refuse_folder_of_runs
 from framework.config.tree import BASE_CONFIG, ConfigTree, get
-from framework.core.errors import ConfigError, nearest, require
+from framework.core.errors import ConfigError, require, suggest
 from framework.core.paths import CONF
 
 # The options that come with a plugin, and the extra of this package that installs it.
@@ -229,8 +229,8 @@ class ConfigLoader(HydraNodeLoader):
             return f'{group}={option} needs an extra. In a clone, run: pip install ".[{_EXTRAS[config_path]}]"'
         if group == EXPERIMENT:
             return (
-                f"{group} has no option {option}. {nearest(option, experiment_folders())} "
+                f"{group} has no option {option}. {suggest(option, experiment_folders())} "
                 f"Its file would be experiments/{option}/config.yaml, under {Path.cwd()}."
             )
         known = self.repository.get_group_options(group)
-        return f"{group or 'The config'} has no option {option}. {nearest(option, known)}"
+        return f"{group or 'The config'} has no option {option}. {suggest(option, known)}"

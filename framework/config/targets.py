@@ -18,7 +18,7 @@ from framework.compat.hydra import import_object
 from framework.config import hints
 from framework.config.job import Job
 from framework.config.tree import STORED_CONFIG, Key, dotted, leaves
-from framework.core.errors import ConfigError, nearest, require
+from framework.core.errors import ConfigError, require, suggest
 from framework.core.paths import CONF
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
@@ -139,7 +139,7 @@ class Instantiator:
         """Fit a value to a type: take 1e3 for 1000 and a list for a tuple, and refuse text in a number's place."""
         generic = typing.get_origin(annotation)
         if generic is typing.Literal and value not in typing.get_args(annotation):
-            raise ConfigError(f"{self.where(key)} cannot be {value!r}. {nearest(value, typing.get_args(annotation))}")
+            raise ConfigError(f"{self.where(key)} cannot be {value!r}. {suggest(value, typing.get_args(annotation))}")
         kinds = _alternatives(annotation)
         only_scalars = all(kind in _SCALARS or kind is torch.Tensor for kind in kinds)
         if isinstance(value, float) and value.is_integer() and int in kinds and float not in kinds:
@@ -172,7 +172,7 @@ class Instantiator:
             if len(key) == 1 and self.origin(leaf) == STORED_CONFIG:
                 continue  # What read it may not be stored: it could be hydra.run.dir, or an argument of a sampler.
             if inside:
-                raise ConfigError(f"{self.where(leaf)} is not used by anything. {nearest(dotted(leaf), referenced)}")
+                raise ConfigError(f"{self.where(leaf)} is not used by anything. {suggest(dotted(leaf), referenced)}")
             other_keys = [each for each in self.job.origins if not _is_within(each, name)]
             hint = hints.for_key(key, allowed, other_keys)
             raise ConfigError(f"{self.where(key)} is not a setting of {owner}. {hint}")

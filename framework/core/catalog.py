@@ -8,7 +8,7 @@ from typing import TypeVar
 from torch import nn
 
 from framework.compat.torch_tensors import COMPILED_PREFIX
-from framework.core.errors import ConfigError, nearest
+from framework.core.errors import ConfigError, suggest
 
 KINDS = ("bias", "norm", "embedding", "head", "matrix", "vector")
 
@@ -93,7 +93,7 @@ def _describe_parameters(model: nn.Module) -> list[ParameterInfo]:
     entries: dict[int, ParameterInfo] = {}
     for depth, (path, module) in enumerate(layers):
         for full_name, parameter in module.named_parameters(path, recurse=False, remove_duplicate=False):
-            name = own_name(full_name)
+            name = uncompiled_name(full_name)
             if id(parameter) in entries:
                 entries[id(parameter)].aliases.append(name)
                 continue
@@ -126,12 +126,12 @@ def _kind(attribute: str, parameter: nn.Parameter, module: nn.Module, is_head: b
     return "head" if is_head else "matrix"
 
 
-def count(entries: Iterable[ParameterInfo]) -> int:
+def count_parameters(entries: Iterable[ParameterInfo]) -> int:
     """Return how many numbers these parameters hold in all."""
     return sum(entry.parameter.numel() for entry in entries)
 
 
-def own_name(name: str) -> str:
+def uncompiled_name(name: str) -> str:
     """Return the name without the level that `torch.compile(module)` adds to it."""
     return name.replace(COMPILED_PREFIX, "")
 
@@ -156,7 +156,7 @@ def select_by_name(named: Mapping[str, T], patterns: Patterns | None, complaint:
         bare = pattern.removeprefix("!")
         hits = {value for name, value in named.items() if fnmatchcase(name, bare) or fnmatchcase(name, f"{bare}.*")}
         if not hits:
-            raise ConfigError(f"{complaint} matches {pattern!r}. {nearest(pattern, named)}")
+            raise ConfigError(f"{complaint} matches {pattern!r}. {suggest(pattern, named)}")
         chosen = chosen - hits if pattern.startswith("!") else chosen | hits
     return chosen
 
@@ -168,6 +168,6 @@ def find_modules(model: nn.Module, patterns: Patterns, key: str) -> dict[str, nn
     for pattern in as_list(patterns):
         hits = {name for name in modules if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)}
         if not hits:
-            raise ConfigError(f"{key}: no module matches {pattern!r}. {nearest(pattern, modules)}")
+            raise ConfigError(f"{key}: no module matches {pattern!r}. {suggest(pattern, modules)}")
         found |= hits
     return {name: module for name, module in modules.items() if name in found}

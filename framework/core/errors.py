@@ -48,7 +48,7 @@ _ADVICE = {
 }
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Return the reason to give for a failure. A common error of torch's is followed by advice."""
     if isinstance(error, RunError):
         return str(error)
@@ -59,7 +59,7 @@ def describe(error: BaseException) -> str:
     return cause
 
 
-def nearest(word: object, known: Iterable[object]) -> str:
+def suggest(word: object, known: Iterable[object]) -> str:
     """Return a sentence that suggests the known name closest to a wrong one, or else lists the known names."""
     names = sorted(map(str, known))
     if close := difflib.get_close_matches(str(word), names, n=1):
@@ -80,7 +80,7 @@ def require_choice(key: str, value: object, choices: Iterable[object]) -> None:
     """Refuse the setting `key` unless its value is one of the choices."""
     known = list(choices)
     if value not in known:
-        raise ConfigError(f"{key} cannot be {value!r}. {nearest(value, known)}")
+        raise ConfigError(f"{key} cannot be {value!r}. {suggest(value, known)}")
 
 
 def require_callable(key: str, value: object) -> None:

@@ -24,7 +24,7 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"Could not write {path}: {error.strerror or error}") from error
 
 
-def sync(path: Path) -> None:
+def fsync(path: Path) -> None:
     """Make a file, or a directory's list of names, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -39,7 +39,7 @@ def write_text(path: Path, text: str) -> None:
     with writing(path):
         try:
             draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-            sync(draft)
+            fsync(draft)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
@@ -64,12 +64,12 @@ def new_directory(path: Path) -> Iterator[Path]:
 def commit_directory(draft: Path, path: Path) -> None:
     """Rename a finished directory to `path`. A kill midway leaves the earlier one as `.NAME.replaced`."""
     replaced = path.with_name(f".{path.name}.replaced")
-    sync(draft)
+    fsync(draft)
     if path.exists():
         shutil.rmtree(replaced, ignore_errors=True)
         path.rename(replaced)
     draft.rename(path)
-    sync(path.parent)
+    fsync(path.parent)
     shutil.rmtree(replaced, ignore_errors=True)
 
 
@@ -107,7 +107,7 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path} cannot be read: {error.strerror}") from error
 
 
-def read_object(path: Path, limit: int = 2**28) -> dict[str, Any]:
+def read_json_object(path: Path, limit: int = 2**28) -> dict[str, Any]:
     """Read the JSON object in a file of at most `limit` bytes. Anything else raises `DamagedFileError`."""
     try:
         if not path.is_file() or path.stat().st_size > limit:
@@ -120,7 +120,7 @@ def read_object(path: Path, limit: int = 2**28) -> dict[str, Any]:
     return value
 
 
-def read_lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
+def read_json_lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
     """Yield each line of a JSON Lines log, if it exists, with its object. A last line that a kill tore is left out."""
     if not path.exists():
         return

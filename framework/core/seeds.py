@@ -76,19 +76,19 @@ def preserved_random_state(device: torch.device) -> Iterator[None]:
         random.setstate(python_state)
 
 
-def derive(*parts: object) -> int:
+def derive_seed(*parts: object) -> int:
     """Return a 63-bit seed that depends on every part, such as `derive(seed, "step", step)`."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
 def reseed(seed: int, generators: Iterable[Generator] = GENERATORS) -> None:
-    """Seed the generators on the CPU with a seed from `derive`."""
+    """Seed the generators on the CPU with a seed from `derive_seed`."""
     for generator in generators:
         generator.seed(seed)
 
 
 def reseed_with_device(seed: int, device: torch.device) -> None:
-    """Seed the generators on the CPU, and that of the device, with a seed from `derive`."""
+    """Seed the generators on the CPU, and that of the device, with a seed from `derive_seed`."""
     reseed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)

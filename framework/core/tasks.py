@@ -13,7 +13,7 @@ from framework.compat.torch_tensors import NLL_LOSS_NODE, saved_total_weight
 from framework.core.errors import RunError, require, require_callable
 from framework.core.loss import Loss, Mean
 
-IGNORED = -100  # the label of a position that does not count, as in torch's cross-entropy
+IGNORE_INDEX = -100  # the label of a position that does not count, as in torch's cross-entropy
 
 _LOSS_MODULES: dict[Callable[..., Tensor], type[nn.Module]] = {
     F.cross_entropy: nn.CrossEntropyLoss,
@@ -28,7 +28,7 @@ _LOSS_MODULES: dict[Callable[..., Tensor], type[nn.Module]] = {
 _ELEMENTWISE_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
 
 
-def call(model: Callable[..., Any], inputs: Any) -> Any:
+def call_model(model: Callable[..., Any], inputs: Any) -> Any:
     """Call a model with a mapping as keywords, with a list or tuple as arguments, or with anything else as it is."""
     if isinstance(inputs, Tensor):
         return model(inputs)
@@ -89,7 +89,7 @@ class Supervised:
                 part.to(device=device, dtype=dtype)
 
     def __call__(self, model: nn.Module, batch: Any) -> Loss:
-        return self.loss(call(model, self.inputs(batch)), batch)
+        return self.loss(call_model(model, self.inputs(batch)), batch)
 
     def inputs(self, batch: Any) -> Any:
         """Return all of the batch but its targets. A batch to predict on need have none."""
@@ -217,9 +217,9 @@ class CausalLM:
         if labels is None:
             labels = batch["input_ids"]
             if "attention_mask" in batch:
-                labels = labels.masked_fill(batch["attention_mask"] == 0, IGNORED)
+                labels = labels.masked_fill(batch["attention_mask"] == 0, IGNORE_INDEX)
         # Shifting the labels, and not the far larger logits, saves a copy.
-        next_labels = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+        next_labels = F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
         return _cross_entropy(getattr(outputs, "logits", outputs), next_labels)
 
 
@@ -265,4 +265,4 @@ def _model_inputs(batch: object) -> dict[str, Tensor]:
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Loss:
     """Return the cross-entropy of logits with the classes last, computed in at least float32."""
     scores = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
-    return Loss(F.cross_entropy(scores, labels.flatten(), reduction="sum"), (labels != IGNORED).sum())
+    return Loss(F.cross_entropy(scores, labels.flatten(), reduction="sum"), (labels != IGNORE_INDEX).sum())

@@ -15,7 +15,7 @@ from framework.compat import torch_tensors
 Region = tuple[slice, ...]  # a slice for each dimension; the empty tuple stands for the whole tensor
 
 is_sharded = torch_tensors.is_dtensor
-local = torch_tensors.local_tensor  # this rank's part of a tensor, which shares its memory
+local_tensor = torch_tensors.local_tensor  # this rank's part of a tensor, which shares its memory
 
 
 class TensorLike(Protocol):
@@ -56,22 +56,22 @@ def map_tensors(tree: Any, change: Callable[[Any], Any]) -> Any:
     return change(tree) if callable(getattr(tree, "to", None)) else tree
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Return the full tensor. For a sharded one this is a collective of the ranks that hold its parts."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def region(tensor: Tensor) -> Region:
+def local_region(tensor: Tensor) -> Region:
     """Return where this rank's part lies in the full tensor."""
     offsets = torch_tensors.shard_offsets(tensor) if is_sharded(tensor) else (0,) * tensor.ndim
-    return tuple(slice(start, start + size) for start, size in zip(offsets, local(tensor).shape))
+    return tuple(slice(start, start + size) for start, size in zip(offsets, local_tensor(tensor).shape))
 
 
 @torch.no_grad()
-def fill(tensor: Tensor, full: TensorLike) -> None:
+def copy_local_(tensor: Tensor, full: TensorLike) -> None:
     """Copy this rank's part of `full` into the tensor, without reading the rest of `full`."""
-    if local(tensor).numel():
-        local(tensor).copy_(full[region(tensor)])
+    if local_tensor(tensor).numel():
+        local_tensor(tensor).copy_(full[local_region(tensor)])
 
 
 @lru_cache(maxsize=256)
@@ -101,6 +101,6 @@ def flatten(tensors: list[Tensor]) -> Tensor:
     return flat.clone() if len(tensors) == 1 else flat  # Of a single tensor, torch returns a view.
 
 
-def scatter(flat: Tensor, tensors: list[Tensor]) -> None:
+def unflatten_into(flat: Tensor, tensors: list[Tensor]) -> None:
     """Copy the values of a tensor that `flatten` laid out back into the tensors."""
     torch_tensors.foreach_copy_(tensors, torch_tensors.unflatten_dense_tensors(flat, tensors))

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from framework.core.errors import RunError
-from framework.core.tasks import IGNORED
+from framework.core.tasks import IGNORE_INDEX
 
 Collate = Callable[[list[Any]], Any]
 _Field = str | int | None  # a key or a place in a tuple, or None for an example that has no fields
@@ -63,10 +63,10 @@ class Pad:
         elif field in self.values:
             padding = self.values[field]
         elif field == "labels":
-            padding = IGNORED
+            padding = IGNORE_INDEX
         elif field in (target, "label"):
             if longest.dtype == torch.int64:
-                padding = IGNORED
+                padding = IGNORE_INDEX
             elif any(len(row) < length for row in rows):
                 raise RunError(
                     f"The targets (field {field!r}) are not classes, so a loss such as MSELoss would count their "

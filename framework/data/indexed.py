@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from framework.core import seeds
 from framework.core.errors import require
 from framework.core.loss import Microbatch
-from framework.core.seeds import GENERATORS, derive, random_state, reseed
+from framework.core.seeds import GENERATORS, derive_seed, random_state, reseed
 from framework.data.batch_split import BatchSplit, StepBatch
 from framework.data.collate import Collate
 from framework.data.collate import collate as default_collate
@@ -153,7 +153,7 @@ class IndexSampler:
         if hasattr(self._dataset, "indices_at"):  # A mixture has an order of its own.
             indices = self._dataset.indices_at(epoch * self._length + positions, self._seed, self._shuffle)
         elif self._shuffle:
-            indices = permute(positions, self._length, derive(self._seed, epoch))
+            indices = permute(positions, self._length, derive_seed(self._seed, epoch))
         else:
             indices = positions
         count = len(indices) // self._batch_size
@@ -162,7 +162,7 @@ class IndexSampler:
         # Make full batches of similar sizes, in a random order. A short batch stays at the end of the epoch.
         full, short = np.split(indices, [count * self._batch_size])
         batches = full[np.argsort(self._sizes(full.tolist()), kind="stable")].reshape(count, -1)
-        order = permute(np.arange(count), count, derive(self._seed, epoch, number))
+        order = permute(np.arange(count), count, derive_seed(self._seed, epoch, number))
         return np.concatenate([batches[order].ravel(), short])
 
 
@@ -177,7 +177,7 @@ def permute(positions: np.ndarray, length: int, seed: int) -> np.ndarray:
     while len(outside):
         left, right = np.divmod(indices[outside], side)
         for turn in range(_FEISTEL_ROUNDS):
-            left, right = right, (left + _scramble(right, derive(seed, turn))) % side
+            left, right = right, (left + _scramble(right, derive_seed(seed, turn))) % side
         indices[outside] = left * side + right
         outside = outside[indices[outside] >= length]
     return indices
@@ -210,7 +210,7 @@ class Fetcher:
         """Return the batch of each microbatch. This makes the fetcher a dataset that a DataLoader's workers read."""
         if self._read_batch:
             return list(map(self._read_batch, plan.indices))
-        epoch_seed = derive(self._seed, "example", plan.epoch)
+        epoch_seed = derive_seed(self._seed, "example", plan.epoch)
         return [self._fetch(epoch_seed, indices.tolist()) for indices in plan.indices]
 
     def _fetch(self, epoch_seed: int, indices: list[int]) -> Any:
@@ -218,7 +218,7 @@ class Fetcher:
         if examples is None:
             examples = self._read_seeding_all(epoch_seed, indices)
         if self._collate is not default_collate:
-            reseed(derive(epoch_seed, indices[0]))
+            reseed(derive_seed(epoch_seed, indices[0]))
         return self._collate(examples)
 
     def _read_seeding_used(self, epoch_seed: int, indices: list[int]) -> list[Any] | None:

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset
 
 from framework.core.errors import ConfigError, require, require_choice, require_positive
-from framework.core.seeds import derive
+from framework.core.seeds import derive_seed
 from framework.data.indexed import permute
 from framework.data.spec import is_stream
 from framework.data.stream_sharding import is_stateful
@@ -84,7 +84,9 @@ class IndexedMixture(ConcatDataset[Any]):
             passes, within = np.divmod(drawn_before, len(source))
             if shuffle:
                 for each in np.unique(passes).tolist():
-                    within[passes == each] = permute(within[passes == each], len(source), derive(seed, number, each))
+                    within[passes == each] = permute(
+                        within[passes == each], len(source), derive_seed(seed, number, each)
+                    )
             indices[mine] = self._starts[number] + within
         return indices
 

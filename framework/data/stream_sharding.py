@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from framework.compat.loaders import has_shuffle_buffer, pose_as_only_worker
-from framework.core.seeds import GENERATORS, derive, random_state, reseed
+from framework.core.seeds import GENERATORS, derive_seed, random_state, reseed
 from framework.data.batch_split import BatchSplit
 from framework.data.collate import Collate
 from framework.data.collate import collate as default_collate
@@ -107,7 +107,7 @@ class _Shard(IterableDataset[LoadedStep]):
             # A filler's examples are copied, because a collate function may change them in place.
             chosen = examples[part] if part else copy.deepcopy(examples[self.split.filler])
             if self.collate:
-                reseed(derive(self.seed, position, self.split.rank, number))
+                reseed(derive_seed(self.seed, position, self.split.rank, number))
             batch = (self.collate or default_collate)(chosen)
             microbatches.append(LoadedMicrobatch(batch, len(chosen), filler=part is None))
         return microbatches

@@ -12,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from framework.compat.loaders import is_split_by_node
 from framework.core.errors import ConfigError, RunError, require
 from framework.core.loss import Microbatch
-from framework.core.seeds import derive
+from framework.core.seeds import derive_seed
 from framework.data.batch_split import BatchSplit, StepBatch
 from framework.data.indexed import epoch_steps
 from framework.data.spec import Data
@@ -90,7 +90,7 @@ class StreamSource:
                 stream.load_state_dict(copy.deepcopy(self._initial_state))
             if hasattr(stream, "set_epoch"):
                 stream.set_epoch(epoch)
-            had_steps = yield from read_epoch(stream, split, derive(self._seed, "stream", epoch), state)
+            had_steps = yield from read_epoch(stream, split, derive_seed(self._seed, "stream", epoch), state)
             if not had_steps:
                 raise RunError(f"{self._key} yielded {'no full batch' if self._data.drop_last else 'no examples'}.")
             if once:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from framework.core.errors import ConfigError, require, require_choice, require_count
 from framework.core.files import read_text
-from framework.core.tasks import IGNORED
+from framework.core.tasks import IGNORE_INDEX
 from framework.data.spec import Data
 
 Paths = str | Path | Sequence[str | Path]
@@ -51,7 +51,7 @@ class Windows:
         """Return the windows at these indices as one batch."""
         places = indices[:, None] * self.stride + np.arange(self.context + 1)
         ids = self.ids.take(places, mode="clip").astype(np.int64)
-        labels = np.where(places[:, 1:] < len(self.ids), ids[:, 1:], IGNORED)
+        labels = np.where(places[:, 1:] < len(self.ids), ids[:, 1:], IGNORE_INDEX)
         return {"tokens": torch.from_numpy(ids[:, :-1].copy()), "labels": torch.from_numpy(labels)}
 
 

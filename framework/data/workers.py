@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from framework.compat.loaders import shut_down_workers, unwatch_workers, watch_workers, worker_processes
 from framework.core.errors import RunError
 from framework.core.tensors import map_tensors
-from framework.distributed.signals import end_with, ending, held_back
+from framework.distributed.signals import describe_exit, end_with, held_back
 
 _LARGEST_COPIED = 2**18  # bytes; a larger tensor comes from a worker through shared memory
 
@@ -96,7 +96,7 @@ def _watched(iterator: Iterator[Any]) -> Iterator[Any]:
 def _require_alive(workers: list[BaseProcess]) -> None:
     for process in workers:
         if process.exitcode:
-            raise RunError(f"A data loader worker {ending(process.exitcode)}.") from None
+            raise RunError(f"A data loader worker {describe_exit(process.exitcode)}.") from None
 
 
 def _kill(workers: Iterable[BaseProcess]) -> None:

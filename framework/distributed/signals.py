@@ -82,7 +82,7 @@ def held_back() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
 
 
-def ending(exit_code: int) -> str:
+def describe_exit(exit_code: int) -> str:
     """Describe how a process ended, such as "exited with status 1". A negative code is the signal that killed it."""
     if exit_code >= 0:
         return f"exited with status {exit_code}"

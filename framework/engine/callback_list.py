@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from framework.core.directives import Directive
-from framework.core.errors import ConfigError, RunError, nearest, require, require_count
+from framework.core.errors import ConfigError, RunError, require, require_count, suggest
 from framework.engine.counters import Counters
 from framework.engine.directives import Asked, Directives, UpdateDirectives
 from framework.engine.events import (
@@ -35,11 +35,11 @@ def check_callback(name: str, callback: object) -> list[str]:
             continue
         if method not in HANDLERS:
             raise ConfigError(
-                f"The callback {name} has a method {method}, but there is no such event. {nearest(method, HANDLERS)}"
+                f"The callback {name} has a method {method}, but there is no such event. {suggest(method, HANDLERS)}"
             )
         if getattr(handler, "__func__", handler) is not getattr(Callback, method):
             handlers.append(method)
-    require(handlers, f"The callback {name} handles no event. {nearest('', HANDLERS)}")
+    require(handlers, f"The callback {name} handles no event. {suggest('', HANDLERS)}")
     return handlers
 
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from framework.core.catalog import Catalog
-from framework.core.errors import RunError, nearest, require
+from framework.core.errors import RunError, require, suggest
 from framework.core.loss import Loss
 from framework.core.objective import Objective
-from framework.core.seeds import derive, reseed_with_device
-from framework.core.tensors import local
+from framework.core.seeds import derive_seed, reseed_with_device
+from framework.core.tensors import local_tensor
 from framework.data import Data
 from framework.data.batch_split import BatchSplit
 from framework.data.loader import eval_batches, move_batch
@@ -77,10 +77,10 @@ class Evaluator:
     def scored_weights(self) -> Iterator[None]:
         """Put the averaged weights into the model, if a callback keeps any, and the trained ones back afterwards."""
         averages = self.averaged_weights() if self.averaged_weights else {}
-        weights = [local(self.catalog[name].parameter).data for name in averages]
+        weights = [local_tensor(self.catalog[name].parameter).data for name in averages]
         trained = [weight.to("cpu", copy=True) for weight in weights]
         for weight, average in zip(weights, averages.values()):
-            weight.copy_(local(average))
+            weight.copy_(local_tensor(average))
         try:
             yield
         finally:
@@ -145,7 +145,7 @@ class Evaluator:
         self, setup: EvalSetup, key: str, dataset: Any, in_order: bool
     ) -> Generator[BatchResult | None, None, None]:
         strategy = self.strategy
-        seed = derive(self.seed, key)
+        seed = derive_seed(self.seed, key)
         batches = eval_batches(dataset, setup.data, setup.split, seed, f"data.{key}", self._world, in_order)
         with closing(batches):
             for number, batch in enumerate(batches):
@@ -153,7 +153,7 @@ class Evaluator:
                 output = None
                 # A rank with no examples runs its filler only if the others need it in their forward pass.
                 if strategy.lockstep or not microbatch.filler:
-                    reseed_with_device(derive(seed, number, strategy.data_rank), self._world.device)
+                    reseed_with_device(derive_seed(seed, number, strategy.data_rank), self._world.device)
                     on_device = move_batch(microbatch.batch, self._world.device, self.precision.input_dtype)
                     with self._autocast:
                         output = strategy.forward(setup.task, on_device)
@@ -179,7 +179,7 @@ class Evaluator:
         objective = self.objective
         score = metrics.get(objective.metric)
         if score is None and self.best is None and objective != Objective() and trained:
-            raise RunError(f"{self._not_reported(metrics)} {nearest(objective.metric, metrics)}")
+            raise RunError(f"{self._not_reported(metrics)} {suggest(objective.metric, metrics)}")
         if objective.cost(score) >= objective.cost(self.best["value"] if self.best else None):
             return False
         self.best = {

@@ -10,7 +10,7 @@ from typing import Any
 from framework.compat.torch_modules import is_dropout
 from framework.core.catalog import Catalog
 from framework.core.directives import BOUNDS, GROUP_BOUNDS, RUN_KEYS, name_in
-from framework.core.errors import nearest, require, require_choice, require_count
+from framework.core.errors import require, require_choice, require_count, suggest
 from framework.data import AutoAccumulation, FixedAccumulation
 from framework.data.accumulation import Accumulation
 from framework.engine.stages import ActiveStage, split_among
@@ -91,7 +91,7 @@ class LiveHyperparameters:
         group, _, name = str(key).rpartition(".")
         require(group or name == key, f"{key} names no group. Write {name} or GROUP.{name}.")
         known = [*GROUP_BOUNDS, "betas", *(() if group else RUN_KEYS)]
-        hint = "Did you mean lr_scale?" if name == "lr" else nearest(name, known)
+        hint = "Did you mean lr_scale?" if name == "lr" else suggest(name, known)
         require(name in known, f"{key} cannot be changed while running. {hint}")
         if name == "duration":
             self._check_duration(value)

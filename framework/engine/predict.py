@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from framework.core.errors import RunError, require
 from framework.core.files import new_directory
 from framework.core.loss import Task
-from framework.core.tasks import call
+from framework.core.tasks import call_model
 from framework.data import Data
 from framework.engine.evaluator import EvalSetup, Evaluator
 from framework.metrics.predictions import Predictions, columns
@@ -34,7 +34,7 @@ class ModelOutputs:
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
         if self.inputs or isinstance(batch, Tensor):
-            return call(model, self.inputs(batch) if self.inputs else batch)
+            return call_model(model, self.inputs(batch) if self.inputs else batch)
         if isinstance(batch, list | tuple) and len(batch) == 1:
             return model(batch[0])
         # Only the task knows how to call the model, so it is run for the sake of that call.

@@ -9,7 +9,7 @@ from typing import Any
 from framework.checkpoint.store import CheckpointStore
 from framework.core.directives import Actions, Directive, Evaluate, Save, Set, Stop
 from framework.core.errors import RunError
-from framework.core.files import read_lines, to_json, write_text
+from framework.core.files import read_json_lines, to_json, write_text
 from framework.core.schema import COUNT, check_schema
 from framework.distributed.signals import interruption
 from framework.distributed.world import World
@@ -64,7 +64,7 @@ class Requests:
         self._applied: list[str] = []  # the ids of the journal's requests that the run's state includes
 
     def _read_journal(self) -> list[Request]:
-        journal = [request for _, request in read_lines(self.run_dir.changes)]
+        journal = [request for _, request in read_json_lines(self.run_dir.changes)]
         for request in journal:
             checked_request(request, self.run_dir.changes)
             check_schema(request, {"step": COUNT, "id": str}, self.run_dir.changes)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from framework.core.errors import ConfigError, RunError, describe
+from framework.core.errors import ConfigError, RunError, describe_error
 from framework.core.files import write_text
 from framework.core.secrets import scrub
 from framework.core.seeds import deterministic_kernels, preserved_random_state
@@ -95,7 +95,7 @@ class Session:
             self._sources.counters.give_up_waiting()
         with suppress(Exception):  # A full disk must not hide the error that it caused.
             log.error("%s", error, exc_info=None if isinstance(error, RunError) else error, extra=FILE_ONLY)
-            self.run_dir.write_result(self._result(status, describe(error)))
+            self.run_dir.write_result(self._result(status, describe_error(error)))
         with suppress(Exception):
             if self._sources:
                 self._sources.logger.close(status)

@@ -11,7 +11,7 @@ from framework.core.duration import Length
 from framework.core.errors import require
 from framework.core.loss import Task
 from framework.core.objective import Objective
-from framework.core.seeds import derive
+from framework.core.seeds import derive_seed
 from framework.core.timeline import Timeline, require_repeatable_evaluation
 from framework.data import AutoAccumulation, Data
 from framework.data.accumulation import Accumulation
@@ -136,7 +136,7 @@ class Stages:
         if first == 0 and self.configs[-1].data is self.configs[0].data:
             # A run that returns to its first data at the end has one order for both, and its checkpoints rely on it.
             first = self._first_with_same_data(len(self.configs) - 1)
-        return derive(self.seed, "stage", first) if first else self.seed
+        return derive_seed(self.seed, "stage", first) if first else self.seed
 
     def _first_with_same_data(self, number: int) -> int:
         while number and self.configs[number - 1].data is self.configs[number].data:

@@ -14,7 +14,7 @@ from framework.compat.torch_ops import run_backward
 from framework.core.catalog import Catalog, Patterns
 from framework.core.errors import PeerError, RunError
 from framework.core.loss import Loss, Microbatch, Task
-from framework.core.seeds import derive, reseed_with_device
+from framework.core.seeds import derive_seed, reseed_with_device
 from framework.core.tensors import constant
 from framework.data.batch_split import StepBatch
 from framework.data.loader import move_batch
@@ -135,7 +135,7 @@ class TrainStep:
         if self.callbacks.by_name:
             self.callbacks.begin_step(len(self._batch.microbatches))
         position = (self.counters.step, self.strategy.data_rank, self.strategy.pipeline_stage)
-        reseed_with_device(derive(self.seed, position), self._world.device)
+        reseed_with_device(derive_seed(self.seed, position), self._world.device)
 
     def _update(self, task: Task | None = None, only: Patterns | None = None, name: str | None = None) -> None:
         """Make one update. `Update.__call__` explains the arguments."""

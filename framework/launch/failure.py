@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
 
-from framework.core.errors import EXIT_STATUS, ConfigError, PeerError, RunError, describe
+from framework.core.errors import EXIT_STATUS, ConfigError, PeerError, RunError, describe_error
 from framework.core.paths import PACKAGE
 from framework.core.secrets import scrub
 from framework.rundir.directory import RunDir
@@ -31,7 +31,7 @@ class Failure:
             return cls("interrupted", str(error) or "SIGINT")
         status = "refused" if isinstance(error, ConfigError) else "failed"
         trace = "" if isinstance(error, RunError) else _traceback_from_user_code(error)
-        return cls(status, scrub(describe(error)), scrub(trace), isinstance(error, PeerError))
+        return cls(status, scrub(describe_error(error)), scrub(trace), isinstance(error, PeerError))
 
     @property
     def exit_status(self) -> int:

@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 from framework.config.job import Job
 from framework.core.errors import EXIT_STATUS, require
-from framework.distributed.signals import ending, interruption
+from framework.distributed.signals import describe_exit, interruption
 from framework.launch.execute import execute
 from framework.launch.failure import Failure
 from framework.launch.processes import Child, wait_for_any
@@ -131,4 +131,4 @@ def _record_exit(run: RunDir, exit_code: int, failure: Failure | None) -> Result
         return failure.record(run.path)
     status = "interrupted" if exit_code == EXIT_STATUS["interrupted"] else "failed"
     fitting = [each for each, code in EXIT_STATUS.items() if code == exit_code]
-    return run.record_ending(status, f"The job {ending(exit_code)}.", unless=fitting)
+    return run.record_ending(status, f"The job {describe_exit(exit_code)}.", unless=fitting)

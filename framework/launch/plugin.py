@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from framework.compat.hydra_launch import HydraCallbacks, raise_if_failed
 from framework.config.job import Job
-from framework.core.errors import RunError, describe
+from framework.core.errors import RunError, describe_error
 from framework.distributed.signals import interruption
 from framework.launch import frozen_code
 from framework.launch.launcher import describe_ending
@@ -51,7 +51,7 @@ class PluginLauncher:
                     result.status = "interrupted"
             return results
         except Exception as error:  # A job's own failure never gets here, so no job is to blame.
-            raise RunError(f"The launcher failed: {describe(error)}") from error
+            raise RunError(f"The launcher failed: {describe_error(error)}") from error
 
     def stop(self, jobs: Collection[Job]) -> None:
         raise RunError(

@@ -18,7 +18,7 @@ import torch
 from torch.distributed import TCPStore
 
 from framework.config.job import Job
-from framework.distributed.signals import ending, held_back, interruption
+from framework.distributed.signals import describe_exit, held_back, interruption
 from framework.launch.failure import Failure
 from framework.launch.processes import Child, exit_at_once, wait_for_any
 from framework.rundir.environment import usable_cores
@@ -128,7 +128,7 @@ def _first_failure(ranks: list[Child], failed_first: list[Child]) -> Failure:
         rank = ranks[number]
         # SIGKILL comes from outside, so it is the cause even if another rank's end was noticed sooner.
         if rank.exit_code is not None and (rank in failed_first or rank.exit_code == -signal.SIGKILL):
-            return Failure("failed", f"Rank {number} {ending(rank.exit_code)}.")
+            return Failure("failed", f"Rank {number} {describe_exit(rank.exit_code)}.")
 
     number = min(reports, key=lambda each: (reports[each].secondary, reports[each].happened_at))
     failure = reports[number]

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from framework.config.job import Job
 from framework.core.errors import ConfigError, DamagedFileError, RunError, require
-from framework.core.files import read_object, write_json
+from framework.core.files import read_json_object, write_json
 from framework.distributed.signals import interruption
 from framework.launch import frozen_code
 from framework.launch.clusters import CLEAN_ENDS, CLUSTERS, CUT_SHORT
@@ -51,7 +51,7 @@ def read_tickets(sweep: SweepDir, cluster: str | None) -> dict[str, Ticket]:
     """
     tickets: dict[str, Ticket] = {}
     try:
-        content = read_object(sweep.tickets) if sweep.tickets.exists() else {}
+        content = read_json_object(sweep.tickets) if sweep.tickets.exists() else {}
         stored = {folder: Ticket(**fields) for folder, fields in content.items()}
         for name in {ticket.cluster for ticket in stored.values()}:
             there = {folder: ticket for folder, ticket in stored.items() if ticket.cluster == name}

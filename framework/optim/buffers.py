@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.compat.torch_modules import persistent_buffer_slots
-from framework.core.tensors import flatten, scatter
+from framework.core.tensors import flatten, unflatten_into
 
 
 class BufferBackup:
@@ -38,7 +38,7 @@ class BufferBackup:
         if _shapes(lists) != self._shapes:  # A buffer that has resized itself has no earlier value to return to.
             return
         for buffers, remembered in zip(lists, self._copies):
-            scatter(share(torch.where(ok, flatten(buffers), remembered)), buffers)
+            unflatten_into(share(torch.where(ok, flatten(buffers), remembered)), buffers)
 
     def _by_dtype(self) -> list[list[Tensor]]:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}

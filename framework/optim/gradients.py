@@ -16,7 +16,7 @@ from framework.compat.torch_ops import foreach_div_, foreach_norm
 from framework.compat.torch_tensors import flatten_dense_tensors
 from framework.core.catalog import ParameterInfo
 from framework.core.errors import require_positive
-from framework.core.tensors import constant, local
+from framework.core.tensors import constant, local_tensor
 from framework.distributed.world import World
 from framework.optim.groups import Group
 
@@ -82,7 +82,7 @@ class Gradients:
                     parameter.grad = gradient.coalesce()
                     gradient = parameter.grad.values()
                 parameters.append(parameter)
-                tensors.append(local(gradient) if self.counts else gradient)
+                tensors.append(local_tensor(gradient) if self.counts else gradient)
             self.parameters.append(parameters)
             self.tensors.append(tensors)
 
@@ -182,7 +182,7 @@ class _CpuNorms:
 
     def __init__(self, parameters: list[nn.Parameter]):
         # For tensors of up to 2**13 numbers, a norm of their own costs more than copying them together.
-        small = sum(local(parameter).numel() for parameter in parameters) <= 2**13 * len(parameters)
+        small = sum(local_tensor(parameter).numel() for parameter in parameters) <= 2**13 * len(parameters)
         self._joined = 32 if small else 1
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from framework.compat.torch_ops import optimizers_without_dynamo
 from framework.core.catalog import KINDS, Catalog, ParameterInfo, as_list
-from framework.core.errors import ConfigError, nearest, require, require_choice
+from framework.core.errors import ConfigError, require, require_choice, suggest
 
 Factory = Callable[..., Optimizer]  # an optimizer's class, or a partial of one
 Rules = Mapping[str, Mapping[str, Any] | None]  # the setting `optimizer.groups`; a rule that is None is switched off
@@ -66,7 +66,7 @@ def check_rules(factory: Factory, rules: Rules) -> None:
         optimizer = construct(rule.get("optimizer") or factory, [{"params": [stand_in]}], key)
         for setting, value in _optimizer_settings(rule).items():
             if setting not in optimizer.defaults:
-                hint = nearest(setting, [*optimizer.defaults, *_RULE_KEYS])
+                hint = suggest(setting, [*optimizer.defaults, *_RULE_KEYS])
                 raise ConfigError(f"{key}.{setting} is not a setting of {type(optimizer).__name__}. {hint}")
             if isinstance(optimizer.defaults[setting], int | float):
                 require(isinstance(value, int | float) and value >= 0, f"{key}.{setting} cannot be {value!r}.")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from framework.core.tensors import local, region, whole
+from framework.core.tensors import full_tensor, local_region, local_tensor
 
 _BATCH_ELEMENTS = 2**24  # Matrices are stacked up to this many numbers, which bounds the extra memory.
 
@@ -83,7 +83,7 @@ class Muon(torch.optim.Optimizer):
         direction = state["momentum_buffer"].lerp_(parameter.grad, 1 - group["momentum"])
         if group["nesterov"]:
             direction = parameter.grad.lerp(direction, group["momentum"])
-        matrix = whole(direction).flatten(1)
+        matrix = full_tensor(direction).flatten(1)
         return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
 
 
@@ -112,5 +112,5 @@ def _descend(parameter: Tensor, wide_direction: Tensor, group: dict[str, Any]) -
         factor = math.sqrt(max(1, rows / columns))
     direction = (wide_direction.T if rows > columns else wide_direction).reshape(parameter.shape)
     if group["weight_decay"]:
-        local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
-    local(parameter).add_(direction[region(parameter)], alpha=-group["lr"] * factor)
+        local_tensor(parameter).mul_(1 - group["lr"] * group["weight_decay"])
+    local_tensor(parameter).add_(direction[local_region(parameter)], alpha=-group["lr"] * factor)

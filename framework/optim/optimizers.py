@@ -17,7 +17,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from framework.compat.torch_ops import fused_adam_, fused_adamw_, fused_sgd_, step_hooks
 from framework.core.errors import require
-from framework.core.tensors import constant, is_sharded, local
+from framework.core.tensors import constant, is_sharded, local_tensor
 from framework.optim.gradients import Gradients
 from framework.optim.groups import Group
 
@@ -171,7 +171,7 @@ def _cast_to_weights(gradients: Gradients) -> dict[nn.Parameter, torch.dtype | N
                 parameter.grad = None  # torch refuses a `grad_dtype` that the present gradient does not have.
                 parameter.grad_dtype = parameter.dtype
                 parameter.grad = cast
-                tensors[position] = local(cast)
+                tensors[position] = local_tensor(cast)
     return grad_dtypes
 
 
@@ -278,11 +278,11 @@ class _FusedGroup:
         for position, (parameter, state) in enumerate(zip(parameters, states)):
             call = by_dtype.setdefault(parameter.dtype, _KernelArguments())
             call.positions.append(position)
-            call.parameters.append(local(parameter).detach())
+            call.parameters.append(local_tensor(parameter).detach())
             for key in state_keys:
                 if state.get(key) is None:
                     state[key] = torch.zeros_like(parameter)
                 elif key != "step":  # A loaded state may have been saved in another precision.
                     state[key] = state[key].to(parameter.dtype)
-                call.state.setdefault(key, []).append(local(state[key]))
+                call.state.setdefault(key, []).append(local_tensor(state[key]))
         self._calls = list(by_dtype.values())

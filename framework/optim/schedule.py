@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
 from framework.core.duration import WORK, Duration, Length
-from framework.core.errors import ConfigError, nearest, require, require_choice, require_positive
+from framework.core.errors import ConfigError, require, require_choice, require_positive, suggest
 from framework.core.timeline import Timeline
 
 # Each gives the value between `start` and `end`, when the share `done` of a phase has passed.
@@ -172,7 +172,7 @@ def _checked_phase(name: str, phase: Phase | Mapping[str, Any]) -> Phase:
         known = [each.name for each in fields(Phase)]
         for setting in phase:
             if setting not in known:
-                raise ConfigError(f"{key}.{setting} is not a setting of a phase. {nearest(setting, known)}")
+                raise ConfigError(f"{key}.{setting} is not a setting of a phase. {suggest(setting, known)}")
         phase = Phase(**phase)
     require((phase.duration is None) != (phase.until is None), f"{key} needs either a duration or an until.")
     if phase.until is not None:

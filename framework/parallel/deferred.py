@@ -22,7 +22,7 @@ from torch import Tensor, UntypedStorage, nn
 from framework.compat.torch_modules import has_gradient_hooks
 from framework.compat.torch_tracing import EagerDispatchMode, mutates_arguments, tree_leaves
 from framework.core.errors import RunError, require
-from framework.core.tensors import fill
+from framework.core.tensors import copy_local_
 
 _LARGE = 2**20  # bytes; smaller tensors stay in memory
 _FILE_PREFIX = "framework-weights-"
@@ -56,7 +56,7 @@ class DeferredModel:
             if name in held:
                 real = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
                 torch.utils.swap_tensors(parameter, real)
-                fill(parameter, value)
+                copy_local_(parameter, value)
                 _release_pages(value.untyped_storage())
         self._values.clear()
         moved: dict[Tensor, Tensor] = {}

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from framework.compat.torch_tracing import FakeTensorMode, tree_leaves
-from framework.core.errors import ConfigError, RunError, nearest, require
+from framework.core.errors import ConfigError, RunError, require, suggest
 from framework.core.seeds import random_state
-from framework.core.tasks import call
+from framework.core.tasks import call_model
 from framework.core.tensors import map_tensors
 from framework.parallel.deferred import tensor_names
 
@@ -110,7 +110,7 @@ class SplitModel:
 
     def _bind(self, inputs: Any) -> dict[str, Any]:
         """Return the arguments of the model's `forward` by name."""
-        bound = call(self._signature.bind, inputs)
+        bound = call_model(self._signature.bind, inputs)
         bound.apply_defaults()
         return dict(bound.arguments)
 
@@ -206,7 +206,7 @@ class _Trace:
             called = [str(node.target) for node in self.graph.find_nodes(op="call_module")]
             raise ConfigError(
                 f"parallel.split_points: the model does not call {points[stage]} after the points before it. "
-                + nearest(points[stage], called)
+                + suggest(points[stage], called)
             )
 
     def _crossing(self, cut: int) -> list[fx.Node]:

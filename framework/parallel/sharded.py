@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from framework.core.loss import Task
-from framework.core.tensors import flatten, local, scatter
+from framework.core.tensors import flatten, local_tensor, unflatten_into
 from framework.distributed.world import World
 from framework.parallel.deferred import DeferredModel, tensor_names
 from framework.parallel.fsdp import FSDPUnits, count_names, unshardable
@@ -137,7 +137,7 @@ class ShardedStrategy(ParallelStrategy):
             self._sum_gradients(parameters, self._data_group)
             for parameter in parameters:
                 if parameter.grad is not None:
-                    local(parameter.grad).div_(self.data_ranks)
+                    local_tensor(parameter.grad).div_(self.data_ranks)
         if self._summed:
             summed = (parameter for parameter, name in self._names.items() if name in self._summed)
             self._sum_gradients(summed, self.mesh.get_group("tensor"))
@@ -149,11 +149,11 @@ class ShardedStrategy(ParallelStrategy):
             if parameter in self._sparse:
                 sum_gradient(parameter, group)
             elif parameter.grad is not None:
-                by_dtype.setdefault(parameter.grad.dtype, []).append(local(parameter.grad))
+                by_dtype.setdefault(parameter.grad.dtype, []).append(local_tensor(parameter.grad))
         for gradients in by_dtype.values():
             flat = flatten(gradients)
             dist.all_reduce(flat, group=group)
-            scatter(flat, gradients)
+            unflatten_into(flat, gradients)
 
     def forward(self, task: Task, batch: Any) -> Any:
         result = self._task_module(partial(task, self.model, batch))

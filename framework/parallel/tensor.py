@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from framework.core.catalog import find_modules
 from framework.core.errors import ConfigError, RunError, require
-from framework.core.tensors import is_sharded, local
+from framework.core.tensors import is_sharded, local_tensor
 from framework.distributed.world import World
 from framework.parallel.deferred import tensor_names
 from framework.parallel.fsdp import count_names
@@ -80,7 +80,7 @@ class PlanCheck:
     def compare(self, undivided: Mapping[str, nn.Parameter]) -> None:
         """Raise if the norms of these parameters' gradients differ between peers. Collective."""
         own_norms = {
-            name: float(local(parameter.grad).to_dense().norm())
+            name: float(local_tensor(parameter.grad).to_dense().norm())
             for name, parameter in undivided.items()
             if parameter.grad is not None
         }

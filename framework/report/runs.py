@@ -8,7 +8,7 @@ import yaml
 
 from framework.config.stored import read_config, settings_of
 from framework.config.tree import flat
-from framework.core.errors import RunError, describe
+from framework.core.errors import RunError, describe_error
 from framework.core.objective import Objective
 from framework.report.history import is_finite
 from framework.rundir.directory import RunDir
@@ -69,7 +69,7 @@ def read_run(directory: Path, entry: Entry | None = None) -> Run:
         _read_outcome(run)
     except _DAMAGE as error:
         run.status = "damaged"
-        run.reason = describe(error)
+        run.reason = describe_error(error)
         run.value = None
     return run
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from framework.core.files import read_object, write_json
+from framework.core.files import read_json_object, write_json
 from framework.core.git import git_state
 from framework.core.secrets import scrub
 from framework.rundir.directory import RunDir
@@ -56,7 +56,7 @@ def write_environment(directory: Path, step: int, ranks: int, device: torch.devi
         **installation(),
         "git": git_state(Path.cwd()),
     }
-    previous = read_object(path) if path.exists() else {}
+    previous = read_json_object(path) if path.exists() else {}
     earlier = previous.pop("earlier", [])
     if previous:
         earlier.append({key: value for key, value in previous.items() if current.get(key) != value})
@@ -66,7 +66,7 @@ def write_environment(directory: Path, step: int, ranks: int, device: torch.devi
 def recorded_threads(directory: Path, ranks: int) -> int | None:
     """The thread count of the run's latest start, if that had as many ranks. Another count would round differently."""
     path = RunDir(directory).environment
-    recorded = read_object(path) if path.exists() else {}
+    recorded = read_json_object(path) if path.exists() else {}
     return recorded.get("threads") if recorded.get("ranks") == ranks else None
 
 

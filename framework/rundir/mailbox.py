@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.core.errors import DamagedFileError, RunError
-from framework.core.files import read_object, write_json, writing
+from framework.core.files import read_json_object, write_json, writing
 from framework.rundir.directory import RunDir
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Mailbox:
         path = self.folder / f"{name}.reply"
         if not path.exists():
             return None
-        reply = read_object(path)
+        reply = read_json_object(path)
         path.unlink()
         return reply
 
@@ -63,7 +63,7 @@ class Mailbox:
         requests = []
         for path in self.waiting():
             try:
-                request = checked_request(read_object(path, _LARGEST_REQUEST), path)
+                request = checked_request(read_json_object(path, _LARGEST_REQUEST), path)
             except DamagedFileError as error:
                 if self.withdraw(path.stem):
                     self.reply(path.stem, {"error": str(error)})

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.core.errors import DamagedFileError
-from framework.core.files import read_lines, to_json, writing
+from framework.core.files import read_json_lines, to_json, writing
 from framework.core.schema import COUNT
 
 _TAIL_BYTES = 2**14
@@ -25,7 +25,7 @@ class MetricsFile:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """The rows in the order in which they were logged. A last line that a kill tore is left out."""
-        for number, (_, row) in enumerate(read_lines(self.path), 1):
+        for number, (_, row) in enumerate(read_json_lines(self.path), 1):
             if type(row.get("step")) is not int or row["step"] not in COUNT:
                 raise DamagedFileError(f"{self.path}, line {number}, has no step.")
             yield row
@@ -43,7 +43,7 @@ class MetricsFile:
 
     def open(self, keep: int) -> int:
         """Cut the file back to its first `keep` rows, to append to it. Returns how many rows it then has."""
-        lengths = [len(line) for line, _ in itertools.islice(read_lines(self.path), keep)]
+        lengths = [len(line) for line, _ in itertools.islice(read_json_lines(self.path), keep)]
         with writing(self.path):
             self._file = self.path.open("ab", buffering=0)
             self._file.truncate(sum(lengths))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.core.errors import EXIT_STATUS, ConfigError, DamagedFileError
-from framework.core.files import read_object, write_json
+from framework.core.files import read_json_object, write_json
 from framework.core.schema import COUNT, check_schema, is_number
 
 FORMAT = 1
@@ -76,7 +76,7 @@ def write_result(path: Path, result: Result) -> None:
 def read_result(path: Path) -> Result:
     """Read a result.json, and refuse one that is damaged or of another format."""
     try:
-        content = vars(Result(path.parent, "")) | read_object(path, _LIMIT)
+        content = vars(Result(path.parent, "")) | read_json_object(path, _LIMIT)
         if (found := content["format"]) != FORMAT:
             raise ConfigError(f"{path} has format {found!r}; this version reads format {FORMAT}.")
         check_schema(content, _SCHEMA, path)

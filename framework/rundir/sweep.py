@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from framework.core.errors import ConfigError, DamagedFileError
-from framework.core.files import read_object, write_text
+from framework.core.files import read_json_object, write_text
 from framework.core.objective import Objective
 from framework.core.schema import check_schema
 from framework.rundir.directory import SweepDir
@@ -52,7 +52,7 @@ class SweepFile:
     def read(cls, directory: Path) -> "SweepFile":
         """Read the file in a sweep's directory, and refuse one that is damaged or of another format."""
         path = SweepDir(directory).sweep_file
-        content = read_object(path)
+        content = read_json_object(path)
         if (found := content.get("format")) != FORMAT:
             raise ConfigError(f"{directory} has format {found!r}; this version reads format {FORMAT}.")
         check_schema(content, _SCHEMA, path)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch.optim import Optimizer
 
-from framework.core.catalog import Catalog, count
+from framework.core.catalog import Catalog, count_parameters
 from framework.core.timeline import Timeline
 from framework.data.batch_split import BatchSplit
 from framework.optim import Precision
@@ -32,8 +32,8 @@ def describe_plan(
     title = f"Continuing from step {step:,}" if step else "Training"
     if stage_names:
         title += f", stage {stage_names[stage]} ({stage + 1} of {len(stage_names)})"
-    parameters = _plural(count(catalog), "parameter")
-    if (trainable := count(entry for entry in catalog if entry.group)) < count(catalog):
+    parameters = _plural(count_parameters(catalog), "parameter")
+    if (trainable := count_parameters(entry for entry in catalog if entry.group)) < count_parameters(catalog):
         parameters += f" ({trainable:,} trainable)"
     device = strategy.world.device
     hardware = f"cpu, {_plural(torch.get_num_threads(), 'thread')}"

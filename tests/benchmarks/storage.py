@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from framework import Data, Runner, Supervised
-from framework.core.files import sync
+from framework.core.files import fsync
 from tests.benchmarks import models, trainers
 from tests.benchmarks.harness import Sample, compare, isolated, now
 
@@ -133,6 +133,6 @@ def weights(options):
         compare("Loading 340 MB of weights", loading, options, "s")
         exporting = {
             "framework": timed(lambda model: export(read_weights(path), Path(), 5e9)),
-            "safetensors, with fsync": timed(lambda model: save_file(model.state_dict(), "out") or sync(Path("out"))),
+            "safetensors, with fsync": timed(lambda model: save_file(model.state_dict(), "out") or fsync(Path("out"))),
         }
         compare("Exporting 340 MB of weights", exporting, options, "s")

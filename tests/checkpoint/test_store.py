@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from framework import RunError
 from framework.checkpoint import store
 from framework.core.errors import DamagedFileError
-from framework.core.tensors import local
+from framework.core.tensors import local_tensor
 from framework.parallel import DDP, FSDP
 from tests.engine.test_evaluator import scripted
 from tests.jobs import InterruptAt, assert_weights, classifying, network, points, result, saved_steps, weights
@@ -150,7 +150,7 @@ def test_a_slow_disk_gets_one_save_at_a_time_each_with_its_own_weights(monkeypat
 
     class Remember:
         def on_step_done(self, event):
-            seen[event.step] = local(event.model[0].weight).detach().clone()
+            seen[event.step] = local_tensor(event.model[0].weight).detach().clone()
 
     monkeypatch.setattr(store, "write_tensors", slow)
     job = periodic(checkpoint_every=1, checkpoint_keep=None, callbacks=[Remember()], parallel=FSDP())

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from framework.core.errors import describe
+from framework.core.errors import describe_error
 
 
 @pytest.mark.parametrize(
@@ -21,4 +21,4 @@ from framework.core.errors import describe
 def test_common_errors_of_torch_come_with_advice(misuse, expected):
     with pytest.raises((RuntimeError, ValueError, IndexError)) as caught:
         misuse()
-    assert expected in describe(caught.value)
+    assert expected in describe_error(caught.value)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from framework import RunError
 from framework.compat.torch_distributed import get_timeout
-from framework.core.tensors import whole
+from framework.core.tensors import full_tensor
 from framework.distributed.world import World, joined
 from framework.parallel import DDP, FSDP
 from tests.jobs import assert_weights, weights
@@ -72,7 +72,7 @@ def test_a_model_that_the_caller_gave_keeps_the_groups_that_it_is_sharded_over()
     def main():
         model = Stack()
         job("run", LAYOUTS[4]["hsdp"], model, steps=1).run()
-        assert torch.equal(whole(model.head.weight), weights()["head.weight"])
+        assert torch.equal(full_tensor(model.head.weight), weights()["head.weight"])
         block = model.blocks[0]
         assert block(torch.zeros(2, 7, dtype=torch.float64)).isfinite().all()
 

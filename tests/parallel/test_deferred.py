@@ -14,7 +14,7 @@ from torch import nn
 
 from framework import RunError
 from framework.core.seeds import seed_everything
-from framework.core.tensors import whole
+from framework.core.tensors import full_tensor
 from framework.distributed.world import World
 from framework.parallel import FSDP
 from framework.parallel.deferred import DeferredModel, tensor_names
@@ -59,7 +59,7 @@ def test_every_bit_agrees_whatever_the_constructor_does():
         assert model.head.weight is model.layers[5].weight
         assert len(model.aliased.to_local()) == WIDTH // 3
         assert torch.equal(torch.rand(1), following) and torch.equal(model.view, expected.view)
-        found = {name: whole(tensor) for name, tensor in model.state_dict().items()}
+        found = {name: full_tensor(tensor) for name, tensor in model.state_dict().items()}
         torch.testing.assert_close(found, dict(expected.state_dict()), rtol=0, atol=0)
 
     on_ranks(3, build)
