@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from framework.core.objective import Objective  # noqa: F401
     from framework.core.tasks import CausalLM, Classifier, NextToken, Supervised, accuracy  # noqa: F401
     from framework.data import Data, Pad, mix  # noqa: F401
-    from framework.distributed.garbage import AutoGC, ManualGC  # noqa: F401
+    from framework.distributed.memory import AutoGC, ManualGC  # noqa: F401
     from framework.engine.events import *  # noqa: F403
     from framework.engine.settings import Stage  # noqa: F401
     from framework.engine.train_step import Update  # noqa: F401
@@ -32,7 +32,7 @@ _NAMES = {
     "core.objective": "Objective",
     "core.tasks": "CausalLM Classifier NextToken Supervised accuracy",
     "data": "Data Pad mix",
-    "distributed.garbage": "AutoGC ManualGC",
+    "distributed.memory": "AutoGC ManualGC",
     "engine.events": "Callback Event RunStart BatchReady LossComputed BackwardDone GradientEvent GradientsUnscaled "
     "GradientsClipped UpdateStarting StepDone MetricsLogged Evaluated CheckpointSaved RunEnd",
     "engine.settings": "Stage",

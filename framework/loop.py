@@ -12,7 +12,7 @@ from typing import Any
 
 from framework.checkpoint.reader import Checkpoint
 from framework.checkpoint.store import CheckpointStore, open_checkpoint
-from framework.compat.torch_modules import is_compiled
+from framework.compat.pytorch import is_compiled
 from framework.core.directives import Actions
 from framework.core.errors import RunError, require
 from framework.core.timeline import Intervals, clock_seconds

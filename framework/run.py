@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-from framework.distributed.allocator import allow_allocator_tuning
+from framework.distributed.memory import allow_allocator_tuning
 from framework.distributed.signals import interruption
 
 

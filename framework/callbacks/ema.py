@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from framework import Callback, RunStart, StepDone
-from framework.compat.torch_ops import foreach_lerp_
+from framework.compat.pytorch import foreach_lerp_
 from framework.core.errors import require, require_count
 from framework.core.tensors import local_tensor
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from framework.compat.torch_tensors import EXTRA_STATE_SUFFIX
+from framework.compat.pytorch import EXTRA_STATE_SUFFIX
 from framework.core.catalog import uncompiled_name
 from framework.core.errors import ConfigError, DamagedFileError, require, suggest
 from framework.core.files import read_json_object, write_json

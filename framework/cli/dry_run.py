@@ -12,13 +12,14 @@ from framework.config.job import Job
 from framework.core.errors import ConfigError
 from framework.core.objective import Objective
 from framework.core.timeline import Timeline
-from framework.data.loader import open_source, split_batch
+from framework.data.batch_split import split_batch
+from framework.data.loader import open_source
 from framework.distributed.world import World
 from framework.engine.build import make_data
 from framework.engine.settings import Stage
 from framework.optim import Schedule, TorchSchedule
 from framework.optim.groups import construct
-from framework.optim.torch_schedule import SchedulerDriver
+from framework.optim.schedule import SchedulerDriver
 from framework.terminal.console import aligned, console, number
 from framework.terminal.plan import describe_batch, describe_length
 

@@ -26,7 +26,7 @@ from framework.engine.declarations import Build, Declaration
 from framework.engine.settings import Invocation, Stage, by_name, check_seed
 from framework.optim import Schedule, TorchSchedule
 from framework.optim.groups import check_rules, construct
-from framework.optim.torch_schedule import SchedulerDriver
+from framework.optim.schedule import SchedulerDriver
 from framework.runner import Runner
 
 _SETTINGS = {declared.name: declared for declared in schema.RUN_SETTINGS}

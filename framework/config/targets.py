@@ -26,7 +26,7 @@ _SCALARS = (bool, int, float, str, type(None))
 # What these modules define is quick to make and checks its own arguments, so validation makes it too.
 _CHEAP_MODULES = tuple(
     f"framework.{name}"
-    for name in ("optim", "parallel", "distributed", "callbacks", "trackers", "data.spec", "data.accumulation")
+    for name in ("optim", "parallel", "distributed", "callbacks", "trackers", "data.spec", "data.batch_split")
 )
 
 

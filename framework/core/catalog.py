@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from framework.compat.torch_tensors import COMPILED_PREFIX
+from framework.compat.pytorch import COMPILED_PREFIX
 from framework.core.errors import ConfigError, suggest
 
 KINDS = ("bias", "norm", "embedding", "head", "matrix", "vector")

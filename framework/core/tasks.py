@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from framework.compat.torch_tensors import NLL_LOSS_NODE, saved_total_weight
+from framework.compat.pytorch import NLL_LOSS_NODE, saved_total_weight
 from framework.core.errors import RunError, require, require_callable
 from framework.core.loss import Loss, Mean
 

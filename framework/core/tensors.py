@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from framework.compat import torch_tensors
+from framework.compat import pytorch
 
 Region = tuple[slice, ...]  # a slice for each dimension; the empty tuple stands for the whole tensor
 
-is_sharded = torch_tensors.is_dtensor
-local_tensor = torch_tensors.local_tensor  # this rank's part of a tensor, which shares its memory
+is_sharded = pytorch.is_dtensor
+local_tensor = pytorch.local_tensor  # this rank's part of a tensor, which shares its memory
 
 
 class TensorLike(Protocol):
@@ -63,7 +63,7 @@ def full_tensor(tensor: Any) -> Tensor:
 
 def local_region(tensor: Tensor) -> Region:
     """Return where this rank's part lies in the full tensor."""
-    offsets = torch_tensors.shard_offsets(tensor) if is_sharded(tensor) else (0,) * tensor.ndim
+    offsets = pytorch.shard_offsets(tensor) if is_sharded(tensor) else (0,) * tensor.ndim
     return tuple(slice(start, start + size) for start, size in zip(offsets, local_tensor(tensor).shape))
 
 
@@ -97,10 +97,10 @@ def read_numbers(values: list[Any]) -> list[Any]:
 
 def flatten(tensors: list[Tensor]) -> Tensor:
     """Return a copy of the tensors, laid end to end in one dimension."""
-    flat = torch_tensors.flatten_dense_tensors(tensors)
+    flat = pytorch.flatten_dense_tensors(tensors)
     return flat.clone() if len(tensors) == 1 else flat  # Of a single tensor, torch returns a view.
 
 
 def unflatten_into(flat: Tensor, tensors: list[Tensor]) -> None:
     """Copy the values of a tensor that `flatten` laid out back into the tensors."""
-    torch_tensors.foreach_copy_(tensors, torch_tensors.unflatten_dense_tensors(flat, tensors))
+    pytorch.foreach_copy_(tensors, pytorch.unflatten_dense_tensors(flat, tensors))

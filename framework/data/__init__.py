@@ -1,6 +1,6 @@
 """Datasets and their batches: which examples go to which rank, in an order that a run can resume."""
 
-from framework.data.accumulation import AutoAccumulation, FixedAccumulation, MicroBatchAccumulation
+from framework.data.batch_split import AutoAccumulation, FixedAccumulation, MicroBatchAccumulation
 from framework.data.collate import Pad
 from framework.data.mixture import mix
 from framework.data.spec import Data

@@ -4,10 +4,71 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
+from framework.core.errors import require_count
 from framework.core.loss import Microbatch
+
+
+class Accumulation(Protocol):
+    """What the `accumulation` setting takes."""
+
+    def microbatches(self, share: int) -> int:
+        """Return how many microbatches a rank makes of its `share` of a batch's examples."""
+
+
+@dataclass
+class FixedAccumulation(Accumulation):
+    """Split each rank's share of a batch into a fixed number of microbatches.
+
+    Args:
+        steps: The number of microbatches.
+    """
+
+    steps: int = 1
+
+    def __post_init__(self) -> None:
+        require_count("accumulation.steps", self.steps)
+
+    def microbatches(self, share: int) -> int:
+        return self.steps
+
+
+@dataclass
+class MicroBatchAccumulation(Accumulation):
+    """Split each rank's share of a batch into microbatches of a limited size.
+
+    Args:
+        size: The most examples in one forward pass.
+    """
+
+    size: int
+
+    def __post_init__(self) -> None:
+        require_count("accumulation.size", self.size)
+
+    def microbatches(self, share: int) -> int:
+        return math.ceil(share / self.size)
+
+
+@dataclass
+class AutoAccumulation(Accumulation):
+    """Halve the microbatch each time that memory runs out. This works only with `parallel=DDP()`.
+
+    Args:
+        size: The examples in a microbatch at first. By default, a rank's whole share of the batch.
+    """
+
+    size: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            require_count("accumulation.size", self.size)
+
+    def microbatches(self, share: int) -> int:
+        return math.ceil(share / (self.size or share))
 
 
 @dataclass(slots=True)
@@ -77,3 +138,13 @@ def _even_out(positions: Sequence[int], sizes: Sequence[float], count: int, cap:
         if held + 1 < cap:
             heapq.heappush(open_bins, (load + sizes[position], held + 1, number))
     return bins
+
+
+def split_batch(
+    batch_size: int, accumulation: Accumulation, rank: int, ranks: int, min_microbatches: int = 0
+) -> BatchSplit:
+    """Divide a global batch among ranks and microbatches. A pipeline needs `min_microbatches` in every step."""
+    share = math.ceil(batch_size / ranks)
+    count = max(min(accumulation.microbatches(share), share), min_microbatches)
+    largest = getattr(accumulation, "size", None)
+    return BatchSplit(batch_size, count, rank, ranks, largest, min_microbatches > 0)

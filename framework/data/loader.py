@@ -1,6 +1,5 @@
 """The batches of training and of evaluation, whatever kind the dataset is."""
 
-import math
 import pickle
 from collections.abc import Generator
 from dataclasses import replace
@@ -11,7 +10,6 @@ import torch
 
 from framework.core.errors import ConfigError
 from framework.core.tensors import map_tensors
-from framework.data.accumulation import Accumulation
 from framework.data.batch_split import BatchSplit, StepBatch
 from framework.data.indexed import IndexedSource
 from framework.data.spec import Data, is_stream
@@ -28,16 +26,6 @@ def open_source(
     if is_stream(dataset, key):
         return StreamSource(dataset, data, seed, key, world, in_order)
     return IndexedSource(dataset, data, seed, key)
-
-
-def split_batch(
-    batch_size: int, accumulation: Accumulation, rank: int, ranks: int, min_microbatches: int = 0
-) -> BatchSplit:
-    """Divide a global batch among ranks and microbatches. A pipeline needs `min_microbatches` in every step."""
-    share = math.ceil(batch_size / ranks)
-    count = max(min(accumulation.microbatches(share), share), min_microbatches)
-    largest = getattr(accumulation, "size", None)
-    return BatchSplit(batch_size, count, rank, ranks, largest, min_microbatches > 0)
 
 
 def eval_batches(

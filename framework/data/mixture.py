@@ -13,8 +13,7 @@ from torch.utils.data import ConcatDataset, IterableDataset
 from framework.core.errors import ConfigError, require, require_choice, require_positive
 from framework.core.seeds import derive_seed
 from framework.data.indexed import permute
-from framework.data.spec import is_stream
-from framework.data.stream_sharding import is_stateful
+from framework.data.spec import is_stateful, is_stream
 
 _LONGEST_CYCLE = 100_000
 _SHUFFLED_AT_ONCE = 4096  # positions

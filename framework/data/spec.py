@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from framework.compat.loaders import has_shuffle_buffer
 from framework.core.errors import ConfigError, require, require_callable, require_count
 
 
@@ -96,3 +97,15 @@ def is_stream(dataset: Any, key: str) -> bool:
         f"{key} must have __len__ and __getitem__, or __iter__. {type(dataset).__name__} has neither.",
     )
     return True
+
+
+def is_hugging_face(stream: object) -> bool:
+    """Return whether a stream comes from the `datasets` library, without importing that."""
+    return any(cls.__module__.startswith("datasets.") for cls in type(stream).__mro__)
+
+
+def is_stateful(stream: object) -> bool:
+    """Return whether a stream's own state is enough to resume it exactly. Any other is replayed up to its position."""
+    if is_hugging_face(stream):
+        return not has_shuffle_buffer(stream)  # Its state leaves out the examples in the buffer.
+    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")

@@ -13,8 +13,7 @@ from torch import Tensor
 from framework.core.errors import RunError
 from framework.core.tensors import read_numbers
 from framework.distributed.world import World
-from framework.metrics.readings import Reading, to_host
-from framework.metrics.totals import Totals
+from framework.metrics.totals import Reading, Totals, to_host
 
 log = logging.getLogger(__name__)
 _NON_FINITE = "non-finite gradient"

@@ -21,9 +21,8 @@ from framework.data import Data
 from framework.data.batch_split import BatchSplit
 from framework.data.loader import eval_batches, move_batch
 from framework.data.spec import is_stream
-from framework.distributed.garbage import collector
-from framework.metrics.readings import Reading, read_task_result, take_readings, to_host
-from framework.metrics.totals import Totals
+from framework.distributed.memory import collector
+from framework.metrics.totals import Reading, Totals, read_task_result, take_readings, to_host
 from framework.optim import Precision
 from framework.parallel.strategy import ParallelStrategy
 from framework.rundir.directory import RunDir

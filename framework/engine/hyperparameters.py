@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from framework.compat.torch_modules import is_dropout
+from framework.compat.pytorch import is_dropout
 from framework.core.catalog import Catalog
 from framework.core.directives import BOUNDS, GROUP_BOUNDS, RUN_KEYS, name_in
 from framework.core.errors import require, require_choice, require_count, suggest
 from framework.data import AutoAccumulation, FixedAccumulation
-from framework.data.accumulation import Accumulation
+from framework.data.batch_split import Accumulation
 from framework.engine.stages import ActiveStage, split_among
 from framework.optim import Schedule
 from framework.optim.groups import Group

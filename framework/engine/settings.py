@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from framework.checkpoint.keys import Rule
     from framework.core.catalog import Patterns
     from framework.data import Data
-    from framework.data.accumulation import Accumulation
-    from framework.distributed.garbage import AutoGC, ManualGC
+    from framework.data.batch_split import Accumulation
+    from framework.distributed.memory import AutoGC, ManualGC
     from framework.engine.events import Callback
     from framework.engine.train_step import StepFunction
     from framework.optim import Precision
@@ -142,7 +142,7 @@ def _check_device(key: str, device: object) -> None:
 
 
 def _check_compile(key: str, mode: object) -> None:
-    from framework.parallel.blocks import COMPILE_MODES
+    from framework.parallel.parallelize import COMPILE_MODES
 
     require_choice(key, mode, COMPILE_MODES)
 

@@ -14,9 +14,8 @@ from framework.core.objective import Objective
 from framework.core.seeds import derive_seed
 from framework.core.timeline import Timeline, require_repeatable_evaluation
 from framework.data import AutoAccumulation, Data
-from framework.data.accumulation import Accumulation
-from framework.data.batch_split import BatchSplit
-from framework.data.loader import TrainLoader, split_batch
+from framework.data.batch_split import Accumulation, BatchSplit, split_batch
+from framework.data.loader import TrainLoader
 from framework.engine.counters import Counters
 from framework.optim.groups import Factory, Rules, build_groups
 from framework.optim.learning_rates import LearningRates, Scheduler

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.compat.torch_ops import run_backward
+from framework.compat.pytorch import run_backward
 from framework.core.catalog import Catalog, Patterns
 from framework.core.errors import PeerError, RunError
 from framework.core.loss import Loss, Microbatch, Task
@@ -25,7 +25,7 @@ from framework.engine.events import BackwardDone, BatchReady, LossComputed
 from framework.engine.hyperparameters import LiveHyperparameters
 from framework.engine.stages import ActiveStage
 from framework.engine.view import RunView
-from framework.metrics.readings import Reading, read_task_result
+from framework.metrics.totals import Reading, read_task_result
 from framework.optim import Precision
 from framework.optim.buffers import BufferBackup
 from framework.optim.gradients import Clipping, Gradients

@@ -13,7 +13,7 @@ from framework.core.catalog import Catalog, ParameterInfo
 from framework.core.directives import Set
 from framework.core.duration import Length
 from framework.core.objective import Objective
-from framework.data.accumulation import Accumulation
+from framework.data.batch_split import Accumulation
 from framework.distributed.world import World
 from framework.engine.counters import Counters
 from framework.engine.hyperparameters import LiveHyperparameters

@@ -19,7 +19,7 @@ from multiprocessing.context import ForkProcess
 from typing import Any, NoReturn
 
 from framework.compat.processes import forget_exit_handlers, run_exit_handlers
-from framework.distributed.garbage import freeze_for_good
+from framework.distributed.memory import freeze_for_good
 from framework.distributed.signals import end_with, held_back, interruption
 from framework.launch import frozen_code
 

@@ -15,7 +15,7 @@ from submitit.core.utils import UncompletedJobError
 from framework.config.job import Job
 from framework.config.stored import reconcile
 from framework.core.errors import EXIT_STATUS, RunError
-from framework.distributed.allocator import allow_allocator_tuning
+from framework.distributed.memory import allow_allocator_tuning
 from framework.distributed.signals import interruption
 from framework.launch import frozen_code
 from framework.launch.clusters import join_tasks, slurm_job_states

@@ -4,8 +4,7 @@ from framework.optim.gradients import ClipNorm, ClipPerGroup, ClipValue, NoClipp
 from framework.optim.groups import NO_DECAY
 from framework.optim.muon import Muon
 from framework.optim.precision import BF16, FP16, FP32, FP64, AutoPrecision, Precision
-from framework.optim.schedule import Phase, Schedule
-from framework.optim.torch_schedule import TorchSchedule
+from framework.optim.schedule import Phase, Schedule, TorchSchedule
 
 __all__ = [
     "BF16",

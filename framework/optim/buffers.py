@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from framework.compat.torch_modules import persistent_buffer_slots
+from framework.compat.pytorch import persistent_buffer_slots
 from framework.core.tensors import flatten, unflatten_into
 
 

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from framework.compat.torch_ops import foreach_div_, foreach_norm
-from framework.compat.torch_tensors import flatten_dense_tensors
+from framework.compat.pytorch import flatten_dense_tensors, foreach_div_, foreach_norm
 from framework.core.catalog import ParameterInfo
 from framework.core.errors import require_positive
 from framework.core.tensors import constant, local_tensor

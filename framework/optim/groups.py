@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from framework.compat.torch_ops import optimizers_without_dynamo
+from framework.compat.pytorch import optimizers_without_dynamo
 from framework.core.catalog import KINDS, Catalog, ParameterInfo, as_list
 from framework.core.errors import ConfigError, require, require_choice, suggest
 

@@ -12,8 +12,7 @@ from framework.core.errors import require
 from framework.core.objective import Objective
 from framework.core.timeline import Timeline
 from framework.optim.optimizers import Optimizers
-from framework.optim.schedule import Curve, Schedule
-from framework.optim.torch_schedule import SchedulerDriver, TorchSchedule
+from framework.optim.schedule import Curve, Schedule, SchedulerDriver, TorchSchedule
 
 TABLE_ROWS = 1024
 

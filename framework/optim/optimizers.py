@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from framework.compat.torch_ops import fused_adam_, fused_adamw_, fused_sgd_, step_hooks
+from framework.compat.pytorch import fused_adam_, fused_adamw_, fused_sgd_, step_hooks
 from framework.core.errors import require
 from framework.core.tensors import constant, is_sharded, local_tensor
 from framework.optim.gradients import Gradients

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.compat.torch_ops import update_loss_scale_
+from framework.compat.pytorch import update_loss_scale_
 from framework.core.errors import require, require_choice, require_count, require_positive
 from framework.core.tensors import map_tensors
 

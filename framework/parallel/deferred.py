@@ -19,8 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from framework.compat.torch_modules import has_gradient_hooks
-from framework.compat.torch_tracing import EagerDispatchMode, mutates_arguments, tree_leaves
+from framework.compat.pytorch import EagerDispatchMode, has_gradient_hooks, mutates_arguments, tree_leaves
 from framework.core.errors import RunError, require
 from framework.core.tensors import copy_local_
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from framework.compat.pytorch import is_view, tree_leaves, tree_map_only
 from framework.compat.torch_distributed import before_fsdp_reduces, refresh_fsdp_requires_grad
-from framework.compat.torch_tracing import is_view, tree_leaves, tree_map_only
 from framework.core.errors import RunError
 from framework.parallel.replicated import sparse_parameters
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
 
-from framework.compat.torch_tracing import tree_leaves, tree_map_only
+from framework.compat.pytorch import tree_leaves, tree_map_only
 from framework.core.errors import require
 from framework.core.loss import Task, TwoPartTask
 from framework.distributed.world import World

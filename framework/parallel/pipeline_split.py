@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from framework.compat.torch_tracing import FakeTensorMode, tree_leaves
+from framework.compat.pytorch import FakeTensorMode, tree_leaves
 from framework.core.errors import ConfigError, RunError, require, suggest
 from framework.core.seeds import random_state
 from framework.core.tasks import call_model

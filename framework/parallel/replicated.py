@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from framework.compat.pytorch import foreach_copy_
 from framework.compat.torch_distributed import hide_buffers_from_ddp
-from framework.compat.torch_tensors import foreach_copy_
 from framework.distributed.world import World
 from framework.parallel.strategy import Microbatches, ParallelStrategy, TaskModule
 

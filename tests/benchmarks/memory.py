@@ -19,7 +19,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from framework import Data, NextToken, Runner
-from framework.distributed.allocator import allow_allocator_tuning
+from framework.distributed.memory import allow_allocator_tuning
 from framework.experiments.shakespeare.gpt import GPT
 from framework.parallel import DDP, FSDP
 from tests.benchmarks import models, trainers

@@ -25,7 +25,7 @@ _STRAIGHT, _DISTURBED = faults.DISK / "straight", faults.DISK / "disturbed"
 _WARM = """
     framework.run framework.cli.command framework.cli.single framework.cli.multirun framework.launch.local
     framework.callbacks framework.parallel.pipeline framework.report
-    framework.parallel.sharded framework.parallel.tensor tests.campaign.parts plotly.offline antlr4.LL1Analyzer
+    framework.parallel.sharded tests.campaign.parts plotly.offline antlr4.LL1Analyzer
     tensorboard.plugins.hparams.plugin_data_pb2 tensorboard.summary.writer.record_writer torch.distributed.checkpoint
     torch.profiler._cupti_monitor
 """

@@ -4,8 +4,8 @@ import torch
 
 from framework import Data
 from framework.data import FixedAccumulation
+from framework.data.batch_split import split_batch
 from framework.data.indexed import IndexedSource
-from framework.data.loader import split_batch
 
 
 def steps(dataset, count, batch_size=4, seed=0, split=None, start=(0, 0), **options):

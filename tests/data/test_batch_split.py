@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from framework.data import FixedAccumulation, MicroBatchAccumulation
-from framework.data.loader import split_batch
+from framework.data.batch_split import split_batch
 from tests.data.batches import indices, steps
 from tests.jobs import Tagger, assert_weights, plain_loop, sequences, tagging
 from tests.processes import on_ranks

@@ -9,7 +9,7 @@ import torch
 from framework import RunError
 from framework.distributed.world import World
 from framework.engine.counters import Counters, UnreadUpdate
-from framework.metrics.readings import Reading
+from framework.metrics.totals import Reading
 
 
 def step(counters, norm=1.0, weight=4.0, total=2.0, skip_reason=None):

@@ -1,7 +1,13 @@
-"""Garbage collection during training. If ranks collect at different steps, each pause holds up all of them."""
+"""When Python collects garbage, and what glibc does with the memory that tensors free. This module loads no torch.
 
+If ranks collect at different steps, each pause holds up all of them.
+"""
+
+import ctypes
 import gc
 import math
+import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +15,11 @@ from dataclasses import dataclass
 from framework.core.errors import require_count
 
 _frozen_for_good = False
+
+_OPT_IN = "FRAMEWORK_TUNE_ALLOCATOR"
+_M_TRIM_THRESHOLD = -1  # from malloc.h
+_M_MMAP_THRESHOLD = -3
+_LARGE_MODEL = 2**27  # bytes
 
 
 @dataclass
@@ -99,3 +110,23 @@ def _existing_objects_frozen() -> Iterator[None]:
             yield
         finally:
             gc.unfreeze()
+
+
+def allow_allocator_tuning() -> None:
+    """Let runs change glibc's allocator for the life of this process, and of the processes that it starts."""
+    os.environ.setdefault(_OPT_IN, "1")
+
+
+def tune_allocator(sharded_bytes: int) -> None:
+    """Tune the allocator for a run on the CPU, in which FSDP shards weights of this size. It needs the opt-in.
+
+    By default, activations go back to the system after each step, and the next step faults them in again. Keeping
+    them is faster. But what FSDP frees would be kept too, in holes between the shards, until a rank is as large as
+    the whole model. So for a large sharded model, everything goes back at once.
+    """
+    if os.environ.get(_OPT_IN) != "1" or platform.libc_ver()[0] != "glibc":
+        return
+    return_at_once = sharded_bytes > _LARGE_MODEL
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**17 if return_at_once else 2**25)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**17 if return_at_once else 2**30)
