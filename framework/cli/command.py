@@ -9,7 +9,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
 
 from framework.cli.single import is_rank0, run_single
-from framework.compat.hydra_launch import argument_parser, hydra_app
+from framework.compat.hydra import HydraApp, argument_parser
 from framework.config.loader import ConfigLoader
 from framework.config.overrides import parse, quoted, value_of
 from framework.core.errors import ConfigError, require
@@ -29,7 +29,7 @@ def run_command() -> int | Failure:
         )
     version.setbase("1.3")
     loader = ConfigLoader(args.config_name or "config", args.config_path, args.config_dir)
-    hydra = hydra_app("run", loader)
+    hydra = HydraApp("run", loader)
     GlobalHydra.instance().clear()
     GlobalHydra.instance().initialize(hydra)
     require(not args.experimental_rerun, "To run a directory again, use resume=DIR.")

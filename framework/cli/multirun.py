@@ -10,7 +10,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from framework.cli.directories import choose_directory, create_directory
-from framework.compat.hydra_launch import BASIC_SWEEPER, HydraCallbacks
+from framework.compat.hydra import BASIC_SWEEPER, HydraCallbacks
 from framework.config.loader import ConfigLoader
 from framework.config.overrides import parse, value_of
 from framework.config.schema import SweepOptions

@@ -1,4 +1,8 @@
-"""The private parts of Hydra that finding and composing configs relies on."""
+"""The private parts of Hydra.
+
+Hydra's only public entry point is `@hydra.main`, which composes the config, makes the directory and runs the jobs in
+its own way. The framework does those itself, and keeps Hydra's flags, callbacks and plugins through the names here.
+"""
 
 import copy
 from abc import abstractmethod
@@ -6,25 +10,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
-from hydra._internal.utils import _locate, create_config_search_path
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import _locate, create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.default_element import ResultDefault
 from hydra.core.override_parser.types import Override
+from hydra.core.utils import JobReturn, JobStatus
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-
-def import_object(path: str) -> Any:
-    """Import what a dotted path names. `hydra.utils.get_object` would also print each failure, through logging."""
-    return _locate(path)
-
-
-def read_header(text: str) -> dict[str, str | None]:
-    """Read the lines such as `# @package _global_` that open a config. A `ConfigSource` has no public way to."""
-    return ConfigSource._get_header_dict(text)
+argument_parser = get_args_parser  # Makes the parser of Hydra's flags, such as `-m` and `--cfg`.
+HydraApp = Hydra  # Answers `--help`, `--cfg`, `--info` and shell completion from a loader's configs.
+HydraCallbacks = Callbacks  # Calls the entries of `hydra.callbacks`. The public `HydraContext` and `run_job` need one.
+BASIC_SWEEPER = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"  # the `_target_` of the default sweeper
+import_object = _locate  # The public `hydra.utils.get_object` would also print each failure, through logging.
+read_header = ConfigSource._get_header_dict  # Reads the lines such as `# @package _global_` that open a config.
 
 
 @dataclass(frozen=True)
@@ -101,3 +105,9 @@ class HydraNodeLoader(ConfigLoaderImpl):
             loaded = copy.copy(loaded)
             loaded.config = OmegaConf.masked_copy(loaded.config, ["hydra"])  # type: ignore[arg-type]
         return loaded
+
+
+def raise_if_failed(returned: JobReturn) -> None:
+    """Raise the exception of a task function that failed. The public `return_value` would also print a notice."""
+    if returned.status == JobStatus.FAILED:
+        raise returned._return_value

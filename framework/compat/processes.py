@@ -6,12 +6,5 @@ clear or run them.
 
 import atexit
 
-
-def forget_exit_handlers() -> None:
-    """Drop all `atexit` handlers, such as those that a forked child has inherited from its parent."""
-    atexit._clear()
-
-
-def run_exit_handlers() -> None:
-    """Run the `atexit` handlers at once, and not again at exit."""
-    atexit._run_exitfuncs()
+forget_exit_handlers = atexit._clear
+run_exit_handlers = atexit._run_exitfuncs  # They then do not run again at exit.

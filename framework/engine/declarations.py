@@ -48,16 +48,18 @@ NEUTRAL = OnResume.NEUTRAL
 
 @dataclass(frozen=True)
 class Declaration:
-    """All that is known about one setting. `setting` explains the attributes."""
+    """All that is known about one setting. Each attribute after `field` is an argument of `setting`."""
 
     field: Field[Any]
-    key: str
+    key: str  # the dotted key in the config; by default the field's name
     build: Build = Build.VALUE
-    check: Check | None = None
+    check: Check | None = None  # refuses a bad value, whether that comes from Python or from a config
     on_resume: OnResume = OnResume.MATERIAL
+    # The keys inside the setting for which `on_resume` differs. A `*` matches any name.
     subkeys: Mapping[str, OnResume] = dataclasses.field(default_factory=dict)
-    config_group: bool = False
-    stored: bool = True
+    config_group: bool = False  # whether an option in conf/ gives the config's default, and not the base config
+    stored: bool = True  # False for a key that belongs to one command, and is left out of a run's config.yaml
+    in_config: bool = True  # False for an argument that no key of the config sets
 
     @property
     def name(self) -> str:
@@ -79,43 +81,8 @@ class Declaration:
         return self.field.default if self.field.default_factory is MISSING else self.field.default_factory()
 
 
-def setting(
-    *,
-    default: Any = MISSING,
-    default_factory: Any = MISSING,
-    key: str | None = None,
-    build: Build = Build.VALUE,
-    check: Check | None = None,
-    on_resume: OnResume = OnResume.MATERIAL,
-    subkeys: Mapping[str, OnResume] | None = None,
-    config_group: bool = False,
-    stored: bool = True,
-    in_config: bool = True,
-) -> Any:
-    """Declare a setting, as a field of a `settings_class`.
-
-    Args:
-        default: The default, in Python and in the config.
-        default_factory: A function that makes the default, as in `dataclasses.field`.
-        key: The dotted key in the config, if that is not the field's name.
-        build: How the config's node becomes the value.
-        check: Refuses a bad value, whether that comes from Python or from a config.
-        on_resume: What a change means when a run is continued.
-        subkeys: The same for those keys inside the setting for which it differs. A `*` matches any name.
-        config_group: Whether an option in conf/ gives the config's default, so that the base config has none.
-        stored: False for a key that belongs to one command, and is left out of a run's config.yaml.
-        in_config: False for an argument that no key of the config sets.
-    """
-    details = {
-        "key": key,
-        "build": build,
-        "check": check,
-        "on_resume": on_resume,
-        "subkeys": subkeys or {},
-        "config_group": config_group,
-        "stored": stored,
-        "in_config": in_config,
-    }
+def setting(*, default: Any = MISSING, default_factory: Any = MISSING, **details: Any) -> Any:
+    """Declare a field of a `settings_class`. The default holds in Python and in the config; see `Declaration`."""
     return field(default=default, default_factory=default_factory, metadata=details)
 
 
@@ -127,13 +94,8 @@ def settings_class(cls: type[_Class]) -> type[_Class]:
 
 def declarations(cls: Any) -> list[Declaration]:
     """The settings of a `settings_class` that have a key in the config, in the order of its fields."""
-    found = []
-    for each in dataclasses.fields(cls):
-        details = dict(each.metadata)
-        key = details.pop("key", None) or each.name
-        if details.pop("in_config", True):
-            found.append(Declaration(each, key, **details))
-    return found
+    found = (Declaration(each, **{"key": each.name, **each.metadata}) for each in dataclasses.fields(cls))
+    return [declared for declared in found if declared.in_config]
 
 
 def check_fields(settings: object, prefix: str = "") -> None:

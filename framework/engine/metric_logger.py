@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from framework.core.loss import Histogram
-from framework.rundir.metrics_file import MetricsFile
+from framework.rundir.directory import MetricsFile
 from framework.trackers import Tracker, Tracking
 
 

@@ -73,12 +73,6 @@ def _new(path: str) -> Callable[[], Any]:
     return lambda: pkgutil.resolve_name(path)()
 
 
-def _adamw() -> "Factory":
-    from torch.optim import AdamW
-
-    return partial(AdamW)
-
-
 def _an_object(example: str) -> Check:
     """A check that refuses `precision="bf16"` and the like, which people try because the command line takes it."""
 
@@ -126,9 +120,8 @@ def _check_duration(key: str, duration: Length) -> None:
     Duration.parse(duration, key, ("steps", "epochs", "tokens"))
 
 
-def _check_clock_time(key: str, duration: Length | None) -> None:
-    if duration is not None:
-        Duration.parse(duration, key, ("seconds",))
+def _check_clock_time(key: str, duration: Length) -> None:
+    Duration.parse(duration, key, ("seconds",))
 
 
 def _check_interval(key: str, interval: Length | None) -> None:
@@ -267,7 +260,7 @@ class Settings:
         subkeys=dict.fromkeys(_WHICH_EXAMPLES, REFUSED) | dict.fromkeys(_HOW_LOADED, NEUTRAL),
     )
     optimizer: "Factory | Optimizer" = setting(
-        default_factory=_adamw,
+        default_factory=lambda: partial(pkgutil.resolve_name("torch.optim:AdamW")),
         build=Build.OPTIMIZER,
         config_group=True,
         check=_an_object("partial(torch.optim.AdamW, lr=1e-3)"),
@@ -340,7 +333,7 @@ class Settings:
     directory: str | Path | None = setting(default=None, in_config=False)
     seed: int = setting(default=0, check=check_seed, on_resume=REFUSED)
     duration: Length = setting(default="1epoch", check=_check_duration)
-    time_limit: Length | None = setting(default=None, check=_check_clock_time, on_resume=NEUTRAL)
+    time_limit: Length | None = setting(default=None, check=optional(_check_clock_time), on_resume=NEUTRAL)
     device: str = setting(default="auto", check=_check_device, on_resume=NEUTRAL)
     threads: int | None = setting(default=None, check=optional(require_count), on_resume=NEUTRAL)
     compile: bool | str = setting(default=False, check=_check_compile, on_resume=NEUTRAL)

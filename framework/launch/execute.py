@@ -8,7 +8,7 @@ from hydra.core.utils import run_job
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from framework.compat.hydra_launch import HydraCallbacks
+from framework.compat.hydra import HydraCallbacks
 from framework.config.instantiate import instantiate
 from framework.config.job import Job
 from framework.core.errors import ConfigError

@@ -10,7 +10,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from framework.compat.hydra_launch import HydraCallbacks, raise_if_failed
+from framework.compat.hydra import HydraCallbacks, raise_if_failed
 from framework.config.job import Job
 from framework.core.errors import RunError, describe_error
 from framework.distributed.signals import interruption

@@ -1,24 +1,27 @@
-"""The directory of a run or a sweep: every path in it, its lock, and how the run ended."""
+"""The directory of a run or a sweep: every path in it, its lock, its metrics, and how the run ended."""
 
 import itertools
+import json
+import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from framework.core.errors import ConfigError, DamagedFileError, RunError, require
-from framework.core.files import writing
-from framework.core.schema import is_number
-from framework.rundir.metrics_file import MetricsFile
+from framework.core.files import read_json_lines, to_json, writing
+from framework.core.schema import COUNT, is_number
 from framework.rundir.result import Result, read_result, write_result
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)")
 _LOCK_WAIT = 2  # seconds for the processes of a killed start to release the lock
+_TAIL_BYTES = 2**14
 
 
 class _Directory:
@@ -192,13 +195,59 @@ def checkpoint_step(path: Path) -> int | None:
 
 def create_new(wanted: Path) -> Path:
     """Make the directory `wanted`, or `wanted-2` and so on if another start got there first."""
-    for number in itertools.count(1):
-        path = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
+    numbered = (wanted.with_name(f"{wanted.name}-{number}") for number in itertools.count(2))
+    path = wanted
+    while True:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            try:
+            with suppress(FileExistsError):
                 path.mkdir()
-            except FileExistsError:
-                continue
-        break
-    return path
+                return path
+        path = next(numbered)
+
+
+class MetricsFile:
+    """The only reader and writer of metrics.jsonl, which has one JSON object a line, each with its `step`."""
+
+    def __init__(self, path: Path):
+        self.path = path
+        self._file: FileIO | None = None
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """The rows in the order in which they were logged. A last line that a kill tore is left out."""
+        for number, (_, row) in enumerate(read_json_lines(self.path), 1):
+            if type(row.get("step")) is not int or row["step"] not in COUNT:
+                raise DamagedFileError(f"{self.path}, line {number}, has no step.")
+            yield row
+
+    def recent_values(self) -> dict[str, Any]:
+        """The latest value of each name in the last rows. Only the end of the file is read, however long it is."""
+        values: dict[str, Any] = {}
+        with suppress(OSError, ValueError), self.path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - _TAIL_BYTES))
+            for line in file:
+                if line.startswith(b'{"step"') and line.endswith(b"\n"):  # The first and last may be partial.
+                    values.update(json.loads(line))
+        return values
+
+    def open(self, keep: int) -> int:
+        """Cut the file back to its first `keep` rows, to append to it. Returns how many rows it then has."""
+        lengths = [len(line) for line, _ in itertools.islice(read_json_lines(self.path), keep)]
+        with writing(self.path):
+            self._file = self.path.open("ab", buffering=0)
+            self._file.truncate(sum(lengths))
+        return len(lengths)
+
+    def append(self, step: int, values: Mapping[str, float]) -> None:
+        """Write one row, without buffering."""
+        assert self._file is not None
+        line = memoryview((to_json({"step": step, **values}) + "\n").encode())
+        with writing(self.path):
+            while line:  # A disk that fills up takes a part, and refuses only the rest.
+                line = line[self._file.write(line) :]
+
+    def close(self) -> None:
+        """Close the file, if `open` was called."""
+        if self._file:
+            self._file.close()

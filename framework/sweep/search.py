@@ -13,7 +13,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from framework.compat.hydra_launch import HydraCallbacks
+from framework.compat.hydra import HydraCallbacks
 from framework.config.job import Job
 from framework.config.loader import ConfigLoader
 from framework.core.errors import ConfigError, RunError, require, require_count
