@@ -36,9 +36,9 @@ def main():
         del sys.modules[name]
     from framework import Runner, run
 
-    def show_and_run(self, train=Runner.run):
+    def show_and_run(self, train=Runner.run, **options):
         print("Runner got", self.plain, self.log_level, self.probe_function)
-        return train(self)
+        return train(self, **options)
 
     Runner.run = show_and_run
     return run.main()
