@@ -168,7 +168,7 @@ class Loop:
         batch = stage.loader.fetch()
         fetch_seconds = time.perf_counter() - began
         outcome = train_step.run(batch)
-        if outcome.error:
+        if outcome.error is not None:
             self.save_last_completed_step()
             raise outcome.error
         stage.loader.advance(outcome.batch)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ from framework.parallel.strategy import ParallelStrategy
 log = logging.getLogger(__name__)
 _INSPECTED_STEPS = 3
 _NO_DIRECTIVES = UpdateDirectives()
+_NO_BATCH = StepBatch([], 0, False)  # what a rank that could not fetch one takes into the reduction
 
 
 class Update:
@@ -72,7 +74,8 @@ class StepOutcome:
     """What the host knows after a step. The loss, and whether the update was applied, are in `Counters`."""
 
     batch: StepBatch  # the batch that was trained on
-    requests_pending: bool  # Some rank has a signal or a control request.
+    updates: int = 0  # those that were applied or skipped; a step function may make several
+    requests_pending: bool = False  # Some rank has a signal or a control request.
     # What the task or the data raised, if every rank is still as the step before left it and can be saved.
     error: Exception | None = None
 
@@ -107,44 +110,48 @@ class TrainStep:
 
     def run(self, batch: StepBatch | Exception) -> StepOutcome:
         """Train on one batch, or fail on all ranks if this one could not fetch it. This is collective."""
-        rates = self.stage.learning_rates
-        if rates.driver:
+        if self.stage.learning_rates.driver:
             self.hyperparameters.write_to_optimizers()  # A torch scheduler may have overwritten a live change.
-        self._rates = rates.next()
-        self._updates_made = 0
-        self._requests_pending = False
-        self._recoverable_error: Exception | None = None
-        self._start_on(batch)
+        self.stage.learning_rates.begin_step()
+        step = StepOutcome(_NO_BATCH)
+        self._take_batch(step, batch)
         try:
             if self.step_function:
-                self.step_function(Update(self._update, self.callbacks.run))
+                self.step_function(Update(partial(self._update, step), self.callbacks.run))
             else:
-                self._update()
+                self._update(step)
         except Exception as error:
-            if error is not self._recoverable_error:
-                raise
-            return StepOutcome(self._batch, self._requests_pending, error)
-        if not self._updates_made:
+            if error is step.error:
+                return step
+            raise
+        if not step.updates:
             raise RunError("The step function must call update() at least once.")
-        return StepOutcome(self._batch, self._requests_pending)
+        return step
 
-    def _start_on(self, batch: StepBatch | Exception) -> None:
+    def _take_batch(self, step: StepOutcome, batch: StepBatch | Exception) -> None:
         """Take a batch, and seed the generators by the step's position, so that no random state needs saving."""
-        self._fetch_error = batch if isinstance(batch, Exception) else None
-        self._batch = StepBatch([], 0, False) if isinstance(batch, Exception) else batch
+        if isinstance(batch, StepBatch):
+            step.batch = batch
+        elif self.strategy.lockstep:  # The other ranks are already waiting for this one's forward pass.
+            raise batch
+        else:
+            step.error = batch
         if self.callbacks.by_name:
-            self.callbacks.begin_step(len(self._batch.microbatches))
+            self.callbacks.begin_step(len(step.batch.microbatches))
         position = (self.counters.step, self.strategy.data_rank, self.strategy.pipeline_stage)
         reseed_with_device(derive_seed(self.seed, position), self._world.device)
 
-    def _update(self, task: Task | None = None, only: Patterns | None = None, name: str | None = None) -> None:
-        """Make one update. `Update.__call__` explains the arguments."""
+    def _update(
+        self, step: StepOutcome, task: Task | None = None, only: Patterns | None = None, name: str | None = None
+    ) -> None:
+        """Make one update. `Update.__call__` explains the last three arguments."""
         gradients = self._gradients
-        first = self._updates_made == 0
+        learning_rates = self.stage.learning_rates
+        first = step.updates == 0
 
         # Under fp16 a summed loss would overflow, so the scale is divided by something that all ranks know.
-        scale = self.loss_scale.value / self._batch.size if self.loss_scale and self._batch.size else None
-        readings, weight = self._backward_and_reduce(task or self.stage.task, scale)
+        scale = self.loss_scale.value / step.batch.size if self.loss_scale and step.batch.size else None
+        readings, weight = self._backward_and_reduce(step, task or self.stage.task, scale)
 
         # The gradients stay raw sums. Normalising and clipping only set a divisor, which the optimizer applies.
         divisor = weight / self.strategy.reduction_divisor if self.strategy.reduction_divisor > 1 else weight
@@ -154,32 +161,36 @@ class TrainStep:
 
         asked = _NO_DIRECTIVES
         if self.callbacks.listening:
-            asked = self._obey(self.callbacks.before_clipping(gradients))
+            asked = self._drop(self.callbacks.before_clipping(gradients))
         self._clip(asked)
         if self.callbacks.listening:
-            asked |= self._obey(self.callbacks.before_update(gradients))
+            asked |= self._drop(self.callbacks.before_update(gradients))
+            if first and asked.changed_hyperparameters:
+                learning_rates.begin_step()
 
         # The device decides, so that the host need not wait. A NaN norm, as at zero weight, is below nothing.
         applied = gradients.below(-math.inf if asked.skip_reason else math.inf)
-        self.stage.optimizers.step(gradients, self._rates, applied)
+        self.stage.optimizers.step(gradients, learning_rates.current, applied)
         if self._buffers:
             self._buffers.keep_if(applied, self.strategy.broadcast)
         if self.loss_scale:
             self.loss_scale.update(gradients.raw_norm)
         clock_gain: float | None = 0
         if first and not asked.hold_schedule:
-            clock_gain = self.stage.learning_rates.advance_if(applied)
+            clock_gain = learning_rates.advance_if(applied)
 
         if name:
             readings = [Reading(f"{name}/{each.name}", each.kind, each.value, each.weight) for each in readings]
-        step = self.counters.step + 1
+        number = self.counters.step + 1
         self.counters.count_update(
-            UnreadUpdate(step, first, gradients.norm, weight, readings, asked.skip_reason, clock_gain)
+            UnreadUpdate(number, first, gradients.norm, weight, readings, asked.skip_reason, clock_gain)
         )
         gradients.clear()
-        self._updates_made += 1
+        step.updates += 1
 
-    def _backward_and_reduce(self, task: Task, scale: Tensor | None) -> tuple[list[Reading], Tensor | float]:
+    def _backward_and_reduce(
+        self, step: StepOutcome, task: Task, scale: Tensor | None
+    ) -> tuple[list[Reading], Tensor | float]:
         """Sum the gradients over microbatches and ranks. Returns this rank's readings, and the weight of all ranks.
 
         A rank that fails still joins the reduction, where the others would otherwise wait for it. They learn of the
@@ -189,13 +200,23 @@ class TrainStep:
         while True:
             if self._buffers:
                 self._buffers.remember()
-            microbatches = self._microbatches(task, scale)
-            error = self._backward(microbatches)
+            microbatches = _Microbatches(
+                parts=step.batch.microbatches,
+                count=len(step.batch.microbatches),
+                task=task,
+                autocast=self._autocast,
+                device=self._world.device,
+                input_dtype=self._input_dtype,
+                loss_scale=scale,
+                callbacks=self.callbacks,
+                inspect=self.counters.step < _INSPECTED_STEPS,
+            )
+            error = step.error or self._backward(microbatches)
             flag = error is not None or (self._world.size > 1 and self.check_requests())
             weight, any_flag = strategy.reduce(microbatches.weight, flag)
             if not any_flag:
                 return microbatches.readings, weight
-            self._requests_pending = True
+            step.requests_pending = True
             failures = set(self._world.all_gather_object(_kind_of_failure(error))) - {None}
             if not failures:
                 return microbatches.readings, weight
@@ -203,33 +224,19 @@ class TrainStep:
             self._undo_backward()
             if failures != {"out of memory"} or not self.hyperparameters.halve_microbatches():
                 error = error or PeerError("Another rank failed.")
-                self._recoverable_error = None if self._updates_made else error
+                step.error = None if step.updates else error
                 raise error
             size = self.hyperparameters.fitted_microbatch
             log.warning("Out of memory at step %d. Microbatches now hold %d examples.", self.counters.step + 1, size)
+            step.error = None
             del microbatches, error  # The traceback holds on to the activations.
             torch.cuda.empty_cache()
             self.stage.loader.close()
-            self._start_on(self.stage.loader.fetch())
-
-    def _microbatches(self, task: Task, scale: Tensor | None) -> "_Microbatches":
-        return _Microbatches(
-            parts=self._batch.microbatches,
-            count=len(self._batch.microbatches),
-            task=task,
-            autocast=self._autocast,
-            device=self._world.device,
-            input_dtype=self._input_dtype,
-            loss_scale=scale,
-            callbacks=self.callbacks,
-            inspect=self.counters.step < _INSPECTED_STEPS,
-        )
+            self._take_batch(step, self.stage.loader.fetch())
 
     def _backward(self, microbatches: "_Microbatches") -> Exception | None:
         """Run the forward and backward passes. An error is returned if this rank can still join the reduction."""
         try:
-            if self._fetch_error:
-                raise self._fetch_error
             self.strategy.backward(microbatches)
         except Exception as error:
             if not self.strategy.recoverable:
@@ -243,12 +250,10 @@ class TrainStep:
         if self._buffers:
             self._buffers.keep_if(torch.tensor(False, device=self._world.device), lambda tensor: tensor)
 
-    def _obey(self, asked: UpdateDirectives) -> UpdateDirectives:
-        """Carry out the directives that act at once, and pass them on for the rest."""
+    def _drop(self, asked: UpdateDirectives) -> UpdateDirectives:
+        """Leave out the parameters that `DropGradients` names, and pass the directives on."""
         if asked.dropped:
             self._gradients.drop(asked.dropped)
-        if asked.changed_hyperparameters and not self._updates_made:
-            self._rates = self.stage.learning_rates.next()
         return asked
 
     def _clip(self, asked: UpdateDirectives) -> None:

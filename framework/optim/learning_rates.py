@@ -39,6 +39,7 @@ class LearningRates:
 
     Attributes:
         driver: What steps a torch scheduler, which writes the groups' base rates. None under a phase schedule.
+        current: Each group's rate in the step, as a number or as a scalar on the device.
         scales: Each group's live `lr_scale`.
         pace: How many steps of the schedule one update takes. It is above 1 once the batch has grown.
     """
@@ -58,6 +59,7 @@ class LearningRates:
             self.driver = SchedulerDriver(self.schedule, optimizers.members, objective)
         self.scales = [1.0] * len(optimizers.groups)
         self.pace = 1.0
+        self.current: Sequence[Any] = (0,)
         self._groups = optimizers.groups
         self._timeline = timeline
         self._clock = clock
@@ -65,7 +67,6 @@ class LearningRates:
         self._epoch_position = 0.0  # With step_on=epoch, the schedule stays here for the whole epoch.
         self._curve = Curve([], 1.0, "steps")
         self._table = _DeviceTable(len(self._groups), device)
-        self._last: Sequence[float] | None = (0,)  # None while only the table knows
         self.plan()
 
     def plan(self) -> None:
@@ -93,18 +94,17 @@ class LearningRates:
         self.pace = pace
         self._table.discard()
 
-    def next(self) -> Sequence[float | Tensor]:
-        """Each group's rate for the coming step, as a number or as a scalar on the device."""
+    def begin_step(self) -> None:
+        """Work out `current` for the coming step."""
         if self._uses_table:
             if self._table.rows_left == 0:
                 self._table.fill(self._coming_multipliers(), self._base_rates())
-            self._last = None
-            return self._table.next()
+            self.current = self._table.next()
+            return
         multiplier = self._curve.final
         if self._curve.segments:
             multiplier = self._curve(self._epoch_position if self._by_epoch else self._clock.schedule_clock)
-        self._last = [base * multiplier for base in self._base_rates()]
-        return self._last
+        self.current = [base * multiplier for base in self._base_rates()]
 
     def _base_rates(self) -> list[float]:
         return [
@@ -122,8 +122,8 @@ class LearningRates:
 
     @property
     def last(self) -> tuple[float, ...]:
-        """Each group's rate in the most recent step. Reading it may wait for the device."""
-        return tuple(self._table.current() if self._last is None else self._last)
+        """`current` as numbers. Reading it may wait for the device."""
+        return tuple(self._table.row_on_host() if self.current is self._table.cells else self.current)
 
     def advance_if(self, applied: Tensor) -> float | None:
         """Let the schedule advance if this update was applied.
@@ -173,7 +173,7 @@ class LearningRates:
         if self.driver:
             self.driver.steps = int(self._timeline.position("epochs") if self._by_epoch else position)
             self.driver.scores = state["scores"]
-        self._last = state["last"]
+        self.current = state["last"]
         self.plan()
 
 
@@ -184,7 +184,7 @@ class _DeviceTable:
         dtype = torch.float32 if device.type == "cuda" else torch.float64  # what the fused kernels take
         self.rows_left = 0
         self._row = torch.zeros(1, groups, dtype=dtype, device=device)
-        self._cells = self._row[0].unbind()
+        self.cells = self._row[0].unbind()
         self._index = torch.zeros(1, dtype=torch.int64, device=device)
         self._applied: Tensor | None = None
 
@@ -200,7 +200,7 @@ class _DeviceTable:
         self.rows_left = 0
 
     def advance_if(self, applied: Tensor) -> None:
-        # The index moves only in `next`, so that `current` can still tell which row was used.
+        # The index moves only in `next`, so that `row_on_host` can still tell which row was used.
         self._applied = applied
 
     def next(self) -> Sequence[Tensor]:
@@ -209,7 +209,7 @@ class _DeviceTable:
             self._applied = None
         self.rows_left -= 1
         torch.index_select(self._on_device, 0, self._index, out=self._row)
-        return self._cells
+        return self.cells
 
-    def current(self) -> list[float]:
+    def row_on_host(self) -> list[float]:
         return self._on_host[int(self._index)].tolist()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 BENCHMARKS = {
     "steps": "mlp gpt ranks statistics datasets shapes fsdp trackers large",
+    "shortcuts": "shortcuts",
     "commands": "start sweep long_sweep",
     "storage": "save resume weights",
     "inference": "evaluate predict",
