@@ -121,11 +121,12 @@ class TrainStep:
             else:
                 self._update(step)
         except Exception as error:
-            if error is step.error:
+            if error is step.error and not step.updates:
                 return step
             raise
         if not step.updates:
             raise RunError("The step function must call update() at least once.")
+        step.error = None  # The step function may have caught one, and made another update.
         return step
 
     def _take_batch(self, step: StepOutcome, batch: StepBatch | Exception) -> None:
@@ -211,7 +212,7 @@ class TrainStep:
                 callbacks=self.callbacks,
                 inspect=self.counters.step < _INSPECTED_STEPS,
             )
-            error = step.error or self._backward(microbatches)
+            error = step.error if step.batch is _NO_BATCH else self._backward(microbatches)
             flag = error is not None or (self._world.size > 1 and self.check_requests())
             weight, any_flag = strategy.reduce(microbatches.weight, flag)
             if not any_flag:
@@ -223,9 +224,8 @@ class TrainStep:
 
             self._undo_backward()
             if failures != {"out of memory"} or not self.hyperparameters.halve_microbatches():
-                error = error or PeerError("Another rank failed.")
-                step.error = None if step.updates else error
-                raise error
+                step.error = error or PeerError("Another rank failed.")
+                raise step.error
             size = self.hyperparameters.fitted_microbatch
             log.warning("Out of memory at step %d. Microbatches now hold %d examples.", self.counters.step + 1, size)
             step.error = None

@@ -226,3 +226,15 @@ def test_a_stage_resumes_in_the_same_order_when_a_later_one_returns_to_its_data(
     job("run").run(pause_at=4)
     job("run").run()
     assert_weights("run", "whole")
+
+
+def test_a_step_function_may_catch_a_failed_update_and_make_another():
+    def fallback(update):
+        try:
+            update(lambda model, batch: 1 / 0)
+        except ZeroDivisionError:
+            alternate(update)
+
+    adversarial("plain").run()
+    adversarial(step=fallback).run()
+    assert_weights("run", "plain")
