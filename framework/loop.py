@@ -34,8 +34,7 @@ from framework.engine.train_step import StepOutcome, TrainStep
 from framework.engine.view import Progress, RunView
 from framework.engine.weights import after_roll_back, choose_checkpoint, export_weights, load_scored_weights
 from framework.rundir.result import Result
-from framework.terminal.plan import describe_plan
-from framework.terminal.progress import ProgressDisplay
+from framework.terminal.progress import ProgressDisplay, describe_plan
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.core.errors import ConfigError, DamagedFileError
-from framework.core.files import read_json_object
-from framework.core.schema import COUNT, check_schema
+from framework.core.files import COUNT, check_schema, read_json_object
 
 FORMAT = 1
 NAME = "manifest.json"

@@ -21,8 +21,7 @@ from torch import Tensor
 from framework.checkpoint.codec import decode
 from framework.checkpoint.manifest import read_manifest
 from framework.core.errors import DamagedFileError, RunError
-from framework.core.files import read_json_object
-from framework.core.schema import COUNT, check_schema, is_number
+from framework.core.files import COUNT, check_schema, is_number, read_json_object
 from framework.core.tensor_files import Piece, SafetensorsFiles, StoredTensor
 from framework.core.tensors import copy_local_
 

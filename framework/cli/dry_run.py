@@ -21,7 +21,7 @@ from framework.optim import Schedule, TorchSchedule
 from framework.optim.groups import construct
 from framework.optim.schedule import SchedulerDriver
 from framework.terminal.console import aligned, console, number
-from framework.terminal.plan import describe_batch, describe_length
+from framework.terminal.progress import describe_batch, describe_length
 
 _PLOT_WIDTH = 60
 _PLOT_HEIGHT = 5

@@ -15,10 +15,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from framework.compat.hydra import read_header
-from framework.config import hints
+from framework.config import CONF, SHIPPED, hints
 from framework.core.errors import ConfigError, require
 from framework.core.files import read_text
-from framework.core.paths import CONF, SHIPPED
 
 EXPERIMENT = "experiment"  # the name of the config group
 _FILE = "config.yaml"

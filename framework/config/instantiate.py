@@ -16,11 +16,10 @@ from framework.config.job import Job
 from framework.config.stored import digest
 from framework.config.targets import Instantiator, Placeholder
 from framework.config.tree import ConfigTree, Key, dotted, get
-from framework.core.duration import Duration
 from framework.core.errors import ConfigError, require
 from framework.core.objective import Objective
 from framework.core.seeds import seed_everything
-from framework.core.timeline import Timeline
+from framework.core.timeline import Duration, Timeline
 from framework.engine.callback_list import check_callback
 from framework.engine.declarations import Build, Declaration
 from framework.engine.settings import Invocation, Stage, by_name, check_seed

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from framework.config import CONF
 from framework.config.experiments import EXPERIMENT, Lineage
 from framework.config.schema import NAMED_GROUPS
 from framework.config.tree import STORED_CONFIG, ConfigTree, Key, leaves
-from framework.core.paths import CONF
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from framework.compat.hydra import HydraNodeLoader
+from framework.config import CONF
 from framework.config.experiments import EXPERIMENT, ExperimentSource, Lineage, experiment_folders, read_lineage
 from framework.config.layers import Layer, merge_layers, with_stored_config
 from framework.config.overrides import parse, value_of
@@ -26,7 +27,6 @@ from framework.config.schema import base_config
 from framework.config.stored import config_of_source, config_to_resume, refuse_folder_of_runs
 from framework.config.tree import BASE_CONFIG, ConfigTree, get
 from framework.core.errors import ConfigError, require, suggest
-from framework.core.paths import CONF
 
 # The options that come with a plugin, and the extra of this package that installs it.
 _EXTRAS = {

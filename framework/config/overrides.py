@@ -9,8 +9,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from framework.config import CONF
 from framework.core.errors import ConfigError
-from framework.core.paths import CONF
 
 _PATH_KEYS = ("resume", "source", "hydra.run.dir", "hydra.sweep.dir")
 

@@ -15,11 +15,10 @@ from typing import Any
 import torch
 
 from framework.compat.hydra import import_object
-from framework.config import hints
+from framework.config import CONF, hints
 from framework.config.job import Job
 from framework.config.tree import STORED_CONFIG, Key, dotted, leaves
 from framework.core.errors import ConfigError, require, suggest
-from framework.core.paths import CONF
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 _SCALARS = (bool, int, float, str, type(None))

@@ -5,8 +5,7 @@ from contextlib import nullcontext
 from typing import Any, Protocol
 
 from framework.checkpoint.reader import Checkpoint
-from framework.checkpoint.staging import State
-from framework.checkpoint.store import CheckpointStore
+from framework.checkpoint.store import CheckpointStore, State
 from framework.core.catalog import Catalog
 from framework.core.directives import Actions
 from framework.metrics.totals import Totals

@@ -9,8 +9,7 @@ from typing import Any
 from framework.checkpoint.store import CheckpointStore
 from framework.core.directives import Actions, Directive, Evaluate, Save, Set, Stop
 from framework.core.errors import RunError
-from framework.core.files import read_json_lines, to_json, write_text
-from framework.core.schema import COUNT, check_schema
+from framework.core.files import COUNT, check_schema, read_json_lines, to_json, write_text
 from framework.distributed.signals import interruption
 from framework.distributed.world import World
 from framework.engine.counters import Counters

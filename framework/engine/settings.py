@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from framework.core.directives import check_bounds
-from framework.core.duration import Duration, Length
 from framework.core.errors import require, require_choice, require_count, require_positive
 from framework.core.loss import Task
 from framework.core.objective import Objective
+from framework.core.timeline import Duration, Length
 from framework.engine.declarations import (
     NEUTRAL,
     REFUSED,

@@ -7,12 +7,11 @@ from typing import Any
 from torch.optim import Optimizer
 
 from framework.core.catalog import Catalog, Patterns
-from framework.core.duration import Length
 from framework.core.errors import require
 from framework.core.loss import Task
 from framework.core.objective import Objective
 from framework.core.seeds import derive_seed
-from framework.core.timeline import Timeline, require_repeatable_evaluation
+from framework.core.timeline import Length, Timeline, require_repeatable_evaluation
 from framework.data import AutoAccumulation, Data
 from framework.data.batch_split import Accumulation, BatchSplit, split_batch
 from framework.data.loader import TrainLoader

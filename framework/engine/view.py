@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from framework.core.catalog import Catalog, ParameterInfo
 from framework.core.directives import Set
-from framework.core.duration import Length
 from framework.core.objective import Objective
+from framework.core.timeline import Length
 from framework.data.batch_split import Accumulation
 from framework.distributed.world import World
 from framework.engine.counters import Counters

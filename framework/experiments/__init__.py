@@ -1,5 +1,5 @@
 """The shipped experiments. A wheel holds them here; in a checkout they are the top-level folder."""
 
-from framework.core.paths import SHIPPED
+from framework.config import SHIPPED
 
 __path__ = [str(SHIPPED)]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
 
+from framework.config import PACKAGE
 from framework.core.errors import EXIT_STATUS, ConfigError, PeerError, RunError, describe_error
-from framework.core.paths import PACKAGE
 from framework.core.secrets import scrub
 from framework.rundir.directory import RunDir
 from framework.rundir.result import Result

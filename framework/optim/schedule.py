@@ -13,10 +13,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from framework.compat.pytorch import mark_as_stepped
-from framework.core.duration import WORK, Duration, Length
 from framework.core.errors import ConfigError, require, require_choice, require_positive, suggest
 from framework.core.objective import Objective
-from framework.core.timeline import Timeline
+from framework.core.timeline import WORK, Duration, Length, Timeline
 
 # Each gives the value between `start` and `end`, when the share `done` of a phase has passed.
 CURVES: dict[str, Callable[[float, float, float, float], float]] = {

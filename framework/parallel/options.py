@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from framework.core.duration import Duration, Length
 from framework.core.errors import require, require_choice, require_count, require_positive
+from framework.core.timeline import Duration, Length
 
 AXES = ("pipeline", "replicate", "shard", "tensor")  # the axes of the device mesh, the outermost first
 STYLES = ("colwise", "rowwise", "colwise_gathered", "rowwise_scattered", "summed")

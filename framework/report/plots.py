@@ -7,14 +7,16 @@ import html
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, TypeVar
 
-from framework.report.history import Curve, History, chunks, is_finite, thin
-from framework.report.ranking import Comparison, Ranking, setting_text
-from framework.report.runs import Run
+from framework.core.errors import DamagedFileError
+from framework.report.ranking import Comparison, Ranking, Run, is_finite, setting_text
 from framework.report.tables import clipped, printable, short_setting
+from framework.rundir.directory import RunDir
 
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#c026d3", "#0891b2", "#ca8a04", "#dc2626", "#7c3aed")
 _GREY = "#b6bdc9"
@@ -28,6 +30,13 @@ _POINTS_IN_FIGURE = 24_000
 _POINTS_IN_CURVE = 1000
 _CELLS_IN_HEATMAP = 3000
 _MOST_TICKS = 12
+
+# A point is a step and its value, or None if that was not finite. There can be millions, so they are plain tuples.
+Curve = list[tuple[int, float | None]]
+T = TypeVar("T")
+
+_step_of = itemgetter(0)
+_value_of = itemgetter(1)
 
 
 @dataclass
@@ -237,3 +246,40 @@ def _suits_log_axis(values: Iterable[float | None], least_ratio: float) -> bool:
 
 def _axis(logarithmic: bool) -> dict[str, Any]:
     return {"type": "log" if logarithmic else "linear"}
+
+
+class History:
+    """The curve of each metric that the run in a directory has logged.
+
+    If its log is damaged, `curves` has the rows before the damage, and `damage` says what is wrong.
+    """
+
+    def __init__(self, directory: Path):
+        self.curves: dict[str, Curve] = defaultdict(list)
+        self.damage: str | None = None
+        try:
+            for row in RunDir(directory).metrics.rows():
+                step = row.pop("step")
+                for name, value in row.items():
+                    self.curves[name].append((step, value if is_finite(value) else None))
+        except (DamagedFileError, OSError) as error:
+            self.damage = str(error)
+
+
+def chunks(items: Sequence[T], most: int) -> list[Sequence[T]]:
+    """Cut the items into at most `most` consecutive chunks of equal length, of which the last may be shorter."""
+    size = math.ceil(len(items) / most)
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def thin(curve: Curve, most: int) -> Curve:
+    """Keep about `most` points: both ends, and of each chunk the lowest, the highest, and a gap if it has one."""
+    if len(curve) <= most:
+        return curve
+    kept = {curve[0], curve[-1]}
+    for chunk in chunks(curve, most // 2):
+        if finite := [point for point in chunk if _value_of(point) is not None]:
+            kept |= {min(finite, key=_value_of), max(finite, key=_value_of)}
+        if len(finite) < len(chunk):
+            kept.add(next(point for point in chunk if _value_of(point) is None))
+    return sorted(kept, key=_step_of)

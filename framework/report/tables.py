@@ -8,8 +8,7 @@ from pathlib import Path
 from rich.cells import cell_len
 
 from framework.core.files import escape_formula
-from framework.report.ranking import Comparison, Ranking, setting_text
-from framework.report.runs import Run
+from framework.report.ranking import Comparison, Ranking, Run, setting_text
 from framework.terminal.console import console, number
 
 Table = list[list[str]]  # The first row is the header.

@@ -15,8 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from framework.core.errors import ConfigError, DamagedFileError, RunError, require
-from framework.core.files import read_json_lines, to_json, writing
-from framework.core.schema import COUNT, is_number
+from framework.core.files import COUNT, is_number, read_json_lines, to_json, writing
 from framework.rundir.result import Result, read_result, write_result
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)")

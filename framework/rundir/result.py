@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.core.errors import EXIT_STATUS, ConfigError, DamagedFileError
-from framework.core.files import read_json_object, write_json
-from framework.core.schema import COUNT, check_schema, is_number
+from framework.core.files import COUNT, check_schema, is_number, read_json_object, write_json
 
 FORMAT = 1
 _LIMIT = 2**24

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from framework.core.errors import ConfigError, DamagedFileError
-from framework.core.files import read_json_object, write_text
+from framework.core.files import check_schema, read_json_object, write_text
 from framework.core.objective import Objective
-from framework.core.schema import check_schema
 from framework.rundir.directory import SweepDir
 from framework.rundir.result import Result
 

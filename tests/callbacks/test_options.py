@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from framework.core.paths import CONF
+from framework.config import CONF
 from tests.jobs import result, rows
 from tests.processes import cli
 

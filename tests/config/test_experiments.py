@@ -2,7 +2,7 @@
 
 import pytest
 
-from framework.core.paths import CONF
+from framework.config import CONF
 from tests.config.helpers import composed, job, refused
 from tests.jobs import assert_weights
 from tests.processes import cli

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from framework.core.paths import CONF
+from framework.config import CONF
 from tests.config.helpers import composed, refused
 from tests.processes import cli
 

@@ -13,10 +13,10 @@ import torch
 import yaml
 
 from framework import Data, Runner, Stage
+from framework.config import CONF, PACKAGE
 from framework.config.instantiate import instantiate
 from framework.config.schema import RUN_SETTINGS, CommandSettings, SweepOptions, base_config, on_resume
 from framework.config.stored import digest, read_config, settings_of
-from framework.core.paths import CONF, PACKAGE
 from framework.engine.declarations import OnResume
 from framework.engine.settings import Settings, by_name
 from tests.config.helpers import job
