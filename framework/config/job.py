@@ -1,4 +1,7 @@
-"""A composed config, with all else that its run needs. Ranks and sweep jobs get this, and parse no command line."""
+"""A composed config, with all else that its run needs. Ranks and sweep jobs get this, and parse no command line.
+
+Beside a job, functions pass `master`. That is Hydra's word for the config of the whole command, with its `hydra` node.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,12 +21,13 @@ from framework.core.errors import ConfigError
 
 @dataclass
 class Job:
-    """One run that the command line asks for. Composing fills the first four fields, and the launcher the rest."""
+    """One run that the command line asks for. Composing fills the first five fields, and the launcher the rest."""
 
     config: dict[str, Any]  # as config.yaml will hold it
     origins: Mapping[str, str] = field(default_factory=dict)  # by dotted key, the file or option that set it
     referenced: set[str] = field(default_factory=set)  # the dotted keys that interpolations read
     command: dict[str, Any] = field(default_factory=dict)  # the keys that are not stored, such as `resume`
+    swept: dict[str, Any] = field(default_factory=dict)  # the values that set it apart from its sweep's other jobs
     directory: Path = Path()
     changes: Changes = field(default_factory=Changes)  # from the config that the directory holds
     rewind: int | None = None  # the step whose checkpoint to continue from, in place of the newest
@@ -31,6 +35,11 @@ class Job:
     number: int | None = None  # the job's place in that sweep
     threads: int | None = None  # the threads of each rank, where the config does not say
     pause_at: int | None = None  # the step after which the run saves and ends, to be continued later
+
+    @property
+    def name(self) -> str:
+        """The name of the job's folder, by which a sweep and its launcher know it."""
+        return self.directory.name
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -60,12 +69,8 @@ def compose_job(
 ) -> Job:
     """Compose a job, and refuse it if a value is missing or an interpolation is broken.
 
-    Args:
-        loader: Finds and merges the files.
-        master: The config of the whole command, which has Hydra's node.
-        lines: The job's overrides.
-        number: The job's place in its sweep.
-        stored: A stored config to start from, in place of an experiment.
+    `lines` are the job's overrides, and `number` is its place in its sweep. `stored` is a run's config to start from
+    in place of an experiment.
     """
     tree, choices = loader.compose(lines, stored)
     job = Job(tree.root, tree.origins, resolve.references(tree.root) | _referenced_by_hydra(master))
@@ -76,20 +81,15 @@ def compose_job(
         return of_this_job.get(path, OmegaConf.select(master.hydra, path))
 
     try:
-        _refuse_missing(tree.root)
+        if missing := [dotted(key) for key, value in leaves(tree.root, lists=True) if value == MISSING]:
+            others = f" (so must {', '.join(missing[1:])})" if missing[1:] else ""
+            raise ConfigError(f"{missing[0]} must be set{others}.")
         job.config = resolve.for_storing(tree.root, read_hydra)
         job.command = {key: job.config.pop(key, None) for key in UNSTORED_KEYS}
         job.settings = settings_of(job.config)  # Doing this at once shows a broken interpolation.
     except ConfigError as error:
         raise job.located(error) from error
     return job
-
-
-def _refuse_missing(config: Mapping[str, Any]) -> None:
-    missing = [dotted(key) for key, value in leaves(config, lists=True) if value == MISSING]
-    if missing:
-        others = f" (so must {', '.join(missing[1:])})" if missing[1:] else ""
-        raise ConfigError(f"{missing[0]} must be set{others}.")
 
 
 def _referenced_by_hydra(master: DictConfig) -> set[str]:

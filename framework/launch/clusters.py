@@ -1,4 +1,4 @@
-"""Talking to Slurm, and to submitit's stand-in for it on this machine."""
+"""Talking to Slurm, and to submitit's stand-in for it on this machine. Jobs are known by submitit's ids."""
 
 import os
 import re
@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from framework.core.errors import RunError, require
 
@@ -21,30 +21,13 @@ _ENDS = (*CLEAN_ENDS, *CUT_SHORT, "FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_
 _PORTS = range(20_000, 32_000)  # below those that the kernel hands out
 
 
-class Cluster(Protocol):
-    """A place to which submitit sends jobs. Jobs are known by the ids that submitit gives them."""
-
-    longest_wait: float  # the most seconds between two calls of `ended`
-
-    def check_settings(self, settings: Mapping[str, Any]) -> None:
-        """Refuse values of `hydra.launcher` that cannot work here."""
-
-    def ended(self, ids: Collection[str]) -> dict[str, str]:
-        """Return those of the jobs that are over, each with its last state."""
-
-    def stop(self, ids: Collection[str]) -> None:
-        """Ask the jobs to save and end. This may be repeated."""
-
-    def cancel_command(self, ids: Collection[str]) -> str:
-        """The shell command with which a user stops the jobs."""
-
-
 class SlurmCluster:
     """A real Slurm cluster, reached through its commands."""
 
-    longest_wait = 30.0
+    longest_wait = 30.0  # the most seconds between two calls of `ended`
 
     def check_settings(self, settings: Mapping[str, Any]) -> None:
+        """Refuse values of `hydra.launcher` that cannot work here."""
         require(
             shutil.which("sbatch"),
             "This machine has no sbatch. To try the jobs here, use hydra/launcher=submitit_local.",
@@ -62,19 +45,22 @@ class SlurmCluster:
         )
 
     def ended(self, ids: Collection[str]) -> dict[str, str]:
+        """Return those of the jobs that are over, each with its last state."""
         states = slurm_job_states()
         return {job: state for job in ids if (state := states.get(job, "ENDED")) in _ENDS}
 
     def stop(self, ids: Collection[str]) -> None:
+        """Ask the jobs to save and end. This may be repeated."""
         _run_slurm(["scancel", "--quiet", *ids])
 
     def cancel_command(self, ids: Collection[str]) -> str:
+        """The shell command with which a user stops the jobs."""
         arrays = {job.partition("_")[0] for job in ids}
         return f"scancel {' '.join(sorted(arrays))}"
 
 
 class LocalCluster:
-    """submitit's local mode. A job's id is the process id of its controller, which passes SIGTERM on to the tasks."""
+    """The same for submitit's local mode. A job's id is the process id of its controller, which passes SIGTERM on."""
 
     longest_wait = 0.2
 
@@ -101,7 +87,8 @@ class LocalCluster:
         return False
 
 
-CLUSTERS: dict[str, Cluster] = {"slurm": SlurmCluster(), "local": LocalCluster()}  # by submitit's names for them
+# The keys are submitit's names for them.
+CLUSTERS: dict[str, SlurmCluster | LocalCluster] = {"slurm": SlurmCluster(), "local": LocalCluster()}
 
 
 def slurm_job_states() -> dict[str, str]:

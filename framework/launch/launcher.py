@@ -11,10 +11,7 @@ from framework.terminal.console import number
 
 
 class Launcher(Protocol):
-    """Starts, watches and stops jobs. Which job runs next, and what follows a failure, is up to the scheduler.
-
-    A job is known by the name of its directory.
-    """
+    """Starts, watches and stops jobs. Which job runs next, and what follows a failure, is up to the scheduler."""
 
     def start(self, waiting: Iterable[Job]) -> list[Job]:
         """Start as many of the jobs as there is room for, first ones first, and return those."""
@@ -35,13 +32,12 @@ class Launcher(Protocol):
 
 def describe_ending(job: Job, result: Result, retrying: bool = False) -> str:
     """Say in one line how a job ended, with its score or the cause of its failure."""
-    name = job.directory.name
     if result.status == "failed":
         status = "failed, trying again" if retrying else "failed"
-        return f"{name} {status}: {result.reason} (see {RunDir(job.directory).log})"
+        return f"{job.name} {status}: {result.reason} (see {RunDir(job.directory).log})"
     if result.paused:
-        return f"{name} paused at step {result.step:,}"
+        return f"{job.name} paused at step {result.step:,}"
     objective, value = score(result, job.settings)
     if result.finished and value is not None:
-        return f"{name} {result.status}, {objective.metric} {number(value)}"
-    return f"{name} {result.status}"
+        return f"{job.name} {result.status}, {objective.metric} {number(value)}"
+    return f"{job.name} {result.status}"

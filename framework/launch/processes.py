@@ -83,15 +83,11 @@ class Child:
     The child imports the same frozen code as its parent, and is killed if its parent dies. It takes SIGTERM, SIGINT,
     SIGUSR1 and SIGUSR2 as requests to save. `work` must be picklable, and may send one message down the pipe to the
     parent.
-
-    Attributes:
-        message: What the child has sent, as of the last `poll`.
-        exit_code: None until `poll` finds that the child has ended. It is negative if a signal killed the child.
     """
 
     def __init__(self, work: Callable[[Connection], int]):
-        self.message: Any = None
-        self.exit_code: int | None = None
+        self.message: Any = None  # what the child has sent, as of the last `poll`
+        self.exit_code: int | None = None  # set by `poll` once the child has ended; negative if a signal killed it
         self._pipe, childs_end = Pipe(duplex=False)
         if _can_fork():
             context: Any = multiprocessing.get_context("fork")
@@ -109,9 +105,7 @@ class Child:
         return self._process.sentinel if self._pipe.closed else self._pipe.fileno()
 
     def poll(self) -> None:
-        """Bring `message` and `exit_code` up to date."""
-        if self.exit_code is not None:
-            return
+        """Bring `message` and `exit_code` up to date, for a child that was running."""
         self.exit_code = self._process.exitcode
         if not self._pipe.closed and self._pipe.poll():
             with self._pipe, suppress(EOFError, OSError):  # The child may have ended without a message.

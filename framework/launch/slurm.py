@@ -1,22 +1,29 @@
 """Running a sweep's jobs through submitit, in a queue where they outlive the command that submitted them."""
 
-import copy
 import dataclasses
+import pickle
 import re
 import signal
 import time
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from hydra import version
+from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
 from framework.config.job import Job
-from framework.core.errors import ConfigError, DamagedFileError, RunError, require
+from framework.config.stored import reconcile
+from framework.core.errors import EXIT_STATUS, ConfigError, DamagedFileError, RunError, require
 from framework.core.files import read_json_object, write_json
+from framework.distributed.memory import allow_allocator_tuning
 from framework.distributed.signals import interruption
 from framework.launch import frozen_code
-from framework.launch.clusters import CLEAN_ENDS, CLUSTERS, CUT_SHORT
+from framework.launch.clusters import CLEAN_ENDS, CLUSTERS, CUT_SHORT, join_tasks, slurm_job_states
+from framework.launch.failure import Failure
+from framework.launch.processes import exit_at_once, stay_forkable, without_collection
 from framework.rundir.directory import RunDir, SweepDir
 from framework.rundir.result import Result
 from framework.rundir.sweep import fingerprint
@@ -27,6 +34,7 @@ if TYPE_CHECKING:
 
 _LARGEST_ARRAY = 1000  # Slurm's default limit
 _SLEEP_SECONDS = 0.1  # how soon a wait notices Ctrl-C
+_GRACE_SECONDS = 1  # how long another rank has to say why it failed
 
 
 @dataclass
@@ -44,10 +52,9 @@ class Ticket:
 
 
 def read_tickets(sweep: SweepDir, cluster: str | None) -> dict[str, Ticket]:
-    """Return the tickets of the sweep's jobs that are still queued or running, by folder.
+    """Return the tickets of the sweep's jobs that are still queued or running, by name.
 
-    Raises:
-        ConfigError: Some of them are not on `cluster`, which is the one that this command uses, or None.
+    Refuse to go on if some are not on `cluster`, which is the one that this command uses, or None.
     """
     tickets: dict[str, Ticket] = {}
     try:
@@ -68,11 +75,7 @@ def read_tickets(sweep: SweepDir, cluster: str | None) -> dict[str, Ticket]:
 class SlurmLauncher:
     """The `Launcher` for `hydra/launcher=slurm`, `submitit_slurm` and `submitit_local`.
 
-    Args:
-        master: The command's config, whose `hydra.launcher` has submitit's settings.
-        sweep: The sweep's directory.
-        cluster: `slurm` or `local`.
-        at_once: The most jobs that may run at once, or None for no limit.
+    `cluster` is a key of `CLUSTERS`, and `at_once` is the most jobs that may run at once, or None for no limit.
     """
 
     def __init__(self, master: DictConfig, sweep: SweepDir, cluster: str, at_once: int | None):
@@ -108,10 +111,10 @@ class SlurmLauncher:
                 not self.ranks or ranks in (1, tasks),
                 f"ranks={ranks}, but each task is a rank, and hydra.launcher.tasks_per_node is {tasks}.",
             )
-            if ticket := self._tickets.get(job.directory.name):
+            if ticket := self._tickets.get(job.name):
                 require(
                     ticket.settings == _digest(job),
-                    f"{job.directory.name} is still queued or running with its earlier settings. "
+                    f"{job.name} is still queued or running with its earlier settings. "
                     f"Wait for it, or first: {self._cluster.cancel_command([ticket.id])}",
                 )
 
@@ -120,8 +123,8 @@ class SlurmLauncher:
         if not self._running:
             self._busy_since = time.monotonic()
         jobs = list(waiting)
-        started = [job for job in jobs if job.directory.name in self._tickets]
-        new = [job for job in jobs if job.directory.name not in self._tickets]
+        started = [job for job in jobs if job.name in self._tickets]
+        new = [job for job in jobs if job.name not in self._tickets]
         if started:
             console.print(f"Still queued or running, so not submitted again: {len(started)}")
         size = self._at_once if self._at_once and self._cluster_name == "local" else _LARGEST_ARRAY
@@ -130,7 +133,7 @@ class SlurmLauncher:
             self._submit(new[:size])
             started += new[:size]
             new = new[size:]
-        self._running |= {job.directory.name: job for job in started}
+        self._running |= {job.name: job for job in started}
         return started
 
     def poll(self) -> list[Result]:
@@ -155,7 +158,7 @@ class SlurmLauncher:
         return results
 
     def stop(self, jobs: Collection[Job]) -> None:
-        self._stopping.update(job.directory.name for job in jobs)
+        self._stopping.update(job.name for job in jobs)
         self._next_poll = 0.0
 
     def detach(self) -> bool:
@@ -169,16 +172,13 @@ class SlurmLauncher:
         """Submit one array. Hydra's own submitit launcher is not used for that, because it hides the jobs' ids."""
         import submitit
 
-        from framework.launch.slurm_task import SlurmTask
-
         master = OmegaConf.masked_copy(self._master, ["hydra"])
         tasks = []
-        for job in map(copy.copy, jobs):
-            job.directory = job.directory.absolute()
-            run = RunDir(job.directory)
+        for job in jobs:
+            run = RunDir(job.directory.absolute())
             if (earlier := run.read_result()) and not earlier.finished:
                 run.result.unlink()  # It would pass for the result of this attempt.
-            tasks.append(SlurmTask(job, master, frozen_code.in_use()))
+            tasks.append(SlurmTask(replace(job, directory=run.path), master, frozen_code.in_use()))
         executor = self._make_executor()
         # Ctrl-C must not end sbatch before it has named the job, nor a local job before it has saved.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -191,7 +191,7 @@ class SlurmLauncher:
 
         for job, submitted in zip(jobs, sent):
             ticket = Ticket(self._cluster_name, submitted.job_id, _digest(job), str(submitted.paths.folder))
-            self._tickets[job.directory.name] = ticket
+            self._tickets[job.name] = ticket
         self._write_tickets()
         self._next_poll = 0.0
         ids = f"{sent[0].job_id} to {sent[-1].job_id}" if len(sent) > 1 else sent[0].job_id
@@ -229,3 +229,88 @@ class SlurmLauncher:
 
 def _digest(job: Job) -> str:
     return fingerprint(job.settings)[:16]
+
+
+@dataclass
+class SlurmTask:
+    """What submitit calls in each process of a job. Slurm calls such a process a task, and a job may have several.
+
+    It travels as a pickle, so the batch script holds none of the job's values.
+    """
+
+    job: Job
+    master: DictConfig
+    code: frozen_code.FrozenCode | None
+
+    def checkpoint(self) -> "submitit.helpers.DelayedSubmission":
+        """Tell submitit what to requeue. That is the same task, because all progress is in the job's directory."""
+        import submitit
+
+        return submitit.helpers.DelayedSubmission(self)
+
+    def __call__(self) -> None:
+        """Run the job, and have it requeued if the cluster interrupted it."""
+        import submitit
+
+        env = submitit.JobEnvironment()
+        requeue_signal = signal.Signals[f"SIG{env.USR_SIG}"]
+        with interruption.listening():
+            outcome = self._execute(env)
+            if isinstance(outcome, Failure):
+                self._report(outcome, env)
+                if outcome.status != "interrupted":
+                    exit_at_once(outcome.exit_status)
+            interrupted = isinstance(outcome, Failure) or outcome == EXIT_STATUS["interrupted"]
+            requeue = interrupted and env.global_rank == 0 and self._was_preempted(env, requeue_signal)
+        if requeue:
+            try:
+                signal.raise_signal(requeue_signal)  # submitit's own handler is back. It requeues the job, and exits.
+            except submitit.core.utils.UncompletedJobError as error:
+                console.print(str(error))
+
+    def _execute(self, env: "submitit.JobEnvironment") -> int | Failure:
+        allow_allocator_tuning()  # A cluster may be set not to pass the command's environment on.
+        join_tasks()
+        version.setbase("1.3")
+        setup_globals()
+        job = self.job
+        job.changes = reconcile(job.directory, job.settings)  # A requeued job has moved on since its submission.
+        if job.changes.finished:
+            return 0
+        frozen_code.use(self.code)
+        with without_collection():
+            from framework.launch.execute import execute
+        if env.num_tasks == 1 and job.settings["ranks"] != 1:
+            stay_forkable()
+        return execute(job, self.master)
+
+    def _report(self, failure: Failure, env: "submitit.JobEnvironment") -> None:
+        """Store why the job failed. Rank 0 sees only a lost connection if another rank failed, so those leave notes."""
+        failure.show()
+        notes = {rank: env.paths.folder / f"{env.job_id}_{rank}.failure" for rank in range(1, env.num_tasks)}
+        if env.global_rank != 0:
+            if failure.status == "failed" and not failure.secondary:
+                failure.reason = f"On rank {env.global_rank}: {failure.reason}"
+                notes[env.global_rank].write_bytes(pickle.dumps(failure))
+            return
+        failure.record(self.job.directory)
+        if failure.status == "failed" and notes:
+            time.sleep(_GRACE_SECONDS)  # If rank 0 failed first, the others are still waiting for it and write none.
+            if written := [note for note in notes.values() if note.exists()]:
+                first = min(written, key=lambda note: note.stat().st_mtime_ns)
+                pickle.loads(first.read_bytes()).record(self.job.directory)
+
+    def _was_preempted(self, env: "submitit.JobEnvironment", requeue_signal: signal.Signals) -> bool:
+        """Whether the cluster took the allocation away, or its time ran out. A stop or a pause is neither."""
+        result = RunDir(self.job.directory).outcome()
+        if result.paused:
+            return False
+        reason = interruption.reason or result.reason  # The signal may have reached only another rank.
+        if env.cluster != "slurm":
+            return reason == requeue_signal.name
+        if reason not in (requeue_signal.name, "SIGTERM"):
+            return False
+        # Pre-emption, scancel and Slurm's own requeue all send SIGTERM. The last two change the job's state first.
+        with suppress(RunError):
+            return slurm_job_states().get(env.job_id) == "RUNNING"
+        return reason != "SIGTERM"
