@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -19,24 +19,18 @@ _NOW = re.compile(r"\$\{now:[^}]*\}")
 _ANY_TIME = "<time>"
 
 
-class Destination(NamedTuple):
-    """A directory, and whether it must be a new one. If not, the command continues whatever is there."""
-
-    path: Path
-    is_new: bool
-
-
-def choose_directory(master: DictConfig, kind: Literal["run", "sweep"]) -> Destination:
-    """Resolve `hydra.run.dir` or `hydra.sweep.dir`.
+def choose_directory(master: DictConfig, kind: Literal["run", "sweep"]) -> tuple[Path, bool]:
+    """Resolve `hydra.run.dir` or `hydra.sweep.dir`, and say whether the directory must be a new one.
 
     A directory with the time in its name is a new one, unless Slurm or torchrun has restarted the command that made it.
+    In any other, the command continues whatever is there.
     """
     node = master.hydra[kind]
     path = _resolve(node, kind)
     unresolved: Any = OmegaConf.to_container(node, resolve=False)
     template = str(unresolved["dir"])
     if not _NOW.search(template):
-        return Destination(path, is_new=False)
+        return path, False
     suffix = _restart_suffix()
     restarted = any(int(os.environ.get(name, 0)) for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
     if restarted and suffix:
@@ -44,8 +38,8 @@ def choose_directory(master: DictConfig, kind: Literal["run", "sweep"]) -> Desti
         timeless.dir = _NOW.sub(_ANY_TIME, template)
         pattern = glob.escape(f"{_resolve(timeless, kind)}{suffix}").replace(_ANY_TIME, "*")
         if earlier := glob.glob(pattern):
-            return Destination(Path(max(earlier, key=os.path.getmtime)), is_new=False)
-    return Destination(path.with_name(path.name + suffix), is_new=True)
+            return Path(max(earlier, key=os.path.getmtime)), False
+    return path.with_name(path.name + suffix), True
 
 
 def create_directory(path: Path) -> Path:

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import torch
 
@@ -29,16 +28,12 @@ _BARS = " ▁▂▃▄▅▆▇█"
 _MOST_PLOTS = 6
 
 
-class _DataSize(NamedTuple):
-    batch_size: int
-    epoch_steps: int | None
-
-
 def dry_run(jobs: Mapping[str, Job]) -> None:
     """Print a row for each stage of each job, under the job's label, and plot each distinct learning-rate schedule."""
     rows: dict[str, str] = {}
     titles_by_plot: dict[str, list[str]] = {}
-    sizes: dict[str, _DataSize] = {}  # Jobs with the same data settings open the data once.
+    # The batch size and the steps in an epoch. Jobs with the same data settings open the data once.
+    sizes: dict[str, tuple[int, int | None]] = {}
     for label, job in jobs.items():
         settings = instantiate(job)
         degrees = settings.parallel.degrees(job.settings["ranks"])
@@ -50,7 +45,9 @@ def dry_run(jobs: Mapping[str, Job]) -> None:
             data_key = json.dumps([name, data_settings], default=str)
             try:
                 if data_key not in sizes:
-                    sizes[data_key] = _measure_data(stage, settings.seed)
+                    data = make_data(stage.data, settings.seed)
+                    source = open_source(data.training_set(), data, 0, "data.train", World(torch.device("cpu")))
+                    sizes[data_key] = (data.batch_size, source.epoch_steps)
                 batch_size, epoch_steps = sizes[data_key]
                 timeline = Timeline(stage.duration, epoch_steps, batch_size)
                 plot = _plot(_learning_rates(stage, timeline), timeline)
@@ -67,12 +64,6 @@ def dry_run(jobs: Mapping[str, Job]) -> None:
         console.print(f"\nLearning rate of {whose}\n{plot}")
     if len(titles_by_plot) > _MOST_PLOTS:
         console.print(f"\n{len(titles_by_plot) - _MOST_PLOTS} more schedules are not shown.")
-
-
-def _measure_data(stage: Stage, seed: int) -> _DataSize:
-    data = make_data(stage.data, seed)
-    source = open_source(data.training_set(), data, 0, "data.train", World(torch.device("cpu")))
-    return _DataSize(data.batch_size, source.epoch_steps)
 
 
 def _learning_rates(stage: Stage, timeline: Timeline) -> list[float]:

@@ -25,44 +25,6 @@ from framework.terminal.console import console, errors
 _POLL_SECONDS = 0.25  # the longest wait; a job's end cuts it short
 
 
-class Slots:
-    """Shares this machine's cores and GPUs among jobs.
-
-    Args:
-        jobs: All the jobs that are to run.
-        wanted: How many run at once. By default, as many as give each rank a GPU, or without GPUs a core.
-    """
-
-    def __init__(self, jobs: Sequence[Job], wanted: int | None):
-        gpu_count = torch.cuda.device_count() if any(job.settings["device"] != "cpu" for job in jobs) else 0
-        most_ranks = max(job.settings["ranks"] for job in jobs)
-        require(
-            not gpu_count or most_ranks <= gpu_count,
-            f"A job has {most_ranks} ranks, but only {gpu_count} GPUs are visible.",
-        )
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = visible.split(",")[:gpu_count] if visible else map(str, range(gpu_count))
-        self._jobs_on_gpu = dict.fromkeys(gpus, 0)
-        self.cores = usable_cores()
-        self.at_once = min(len(jobs), wanted or max(1, (gpu_count or self.cores) // most_ranks))
-
-    def threads(self, job: Job) -> int:
-        """The number of threads for each rank of the job."""
-        return max(1, self.cores // (self.at_once * job.settings["ranks"]))
-
-    def take(self, job: Job) -> list[str]:
-        """Reserve the least busy GPUs, one for each rank of the job. Without GPUs, the list is empty."""
-        gpus = sorted(self._jobs_on_gpu, key=lambda gpu: self._jobs_on_gpu[gpu])[: job.settings["ranks"]]
-        for gpu in gpus:
-            self._jobs_on_gpu[gpu] += 1
-        return gpus
-
-    def release(self, gpus: Sequence[str]) -> None:
-        """Give back what `take` reserved."""
-        for gpu in gpus:
-            self._jobs_on_gpu[gpu] -= 1
-
-
 @dataclass
 class _RunningJob:
     directory: RunDir
@@ -71,21 +33,38 @@ class _RunningJob:
 
 
 class LocalLauncher:
-    """The `Launcher` for `hydra/launcher=fork`. `master` is the command's config, with its `hydra` node."""
+    """The `Launcher` for `hydra/launcher=fork`. It shares this machine's cores and GPUs among `jobs`.
 
-    def __init__(self, master: DictConfig, slots: Slots):
+    `wanted` says how many run at once. By default that is as many as give each rank a GPU, or without GPUs a core.
+    """
+
+    def __init__(self, master: DictConfig, jobs: Sequence[Job], wanted: int | None):
+        gpu_count = torch.cuda.device_count() if any(job.settings["device"] != "cpu" for job in jobs) else 0
+        most_ranks = max(job.settings["ranks"] for job in jobs)
+        require(
+            not gpu_count or most_ranks <= gpu_count,
+            f"A job has {most_ranks} ranks, but only {gpu_count} GPUs are visible.",
+        )
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self._gpus = visible.split(",")[:gpu_count] if visible else list(map(str, range(gpu_count)))
+        self._cores = usable_cores()
         self._master = master
-        self._slots = slots
         self._running: dict[str, _RunningJob] = {}
+        self.at_once = min(len(jobs), wanted or max(1, (gpu_count or self._cores) // most_ranks))
+
+    def threads(self, job: Job) -> int:
+        """The number of threads for each rank of the job."""
+        return max(1, self._cores // (self.at_once * job.settings["ranks"]))
 
     def start(self, waiting: Iterable[Job]) -> list[Job]:
         started = []
         for job in waiting:
-            if len(self._running) >= self._slots.at_once or interruption.reason:
+            if len(self._running) >= self.at_once or interruption.reason:
                 break
-            gpus = self._slots.take(job)
-            child = Child(partial(_run_job, job, self._master, gpus))
-            self._running[job.directory.name] = _RunningJob(RunDir(job.directory), gpus, child)
+            in_use = [gpu for other in self._running.values() for gpu in other.gpus]
+            least_busy = sorted(self._gpus, key=in_use.count)[: job.settings["ranks"]]
+            child = Child(partial(_run_job, job, self._master, least_busy))
+            self._running[job.name] = _RunningJob(RunDir(job.directory), least_busy, child)
             started.append(job)
         return started
 
@@ -95,13 +74,12 @@ class LocalLauncher:
         for name, job in list(self._running.items()):
             if job.child.exit_code is not None:
                 del self._running[name]
-                self._slots.release(job.gpus)
                 results.append(_record_exit(job.directory, job.child.exit_code, job.child.message))
         return results
 
     def stop(self, jobs: Collection[Job]) -> None:
         for job in jobs:
-            self._running[job.directory.name].child.send_signal(signal.SIGUSR1)
+            self._running[job.name].child.send_signal(signal.SIGUSR1)
 
     def detach(self) -> bool:
         return False

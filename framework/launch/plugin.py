@@ -23,7 +23,7 @@ from framework.terminal.console import console
 
 
 class PluginLauncher:
-    """The `Launcher` for any other choice of `hydra/launcher`. `master` is the command's config.
+    """The `Launcher` for any other choice of `hydra/launcher`.
 
     A Hydra launcher takes a batch of jobs and returns when all have ended. So `start` only collects the jobs, `poll`
     runs them, and none can be stopped.
@@ -63,7 +63,7 @@ class PluginLauncher:
         return False
 
     def _launch(self, jobs: list[Job]) -> list[Result]:
-        by_folder = {job.directory.name: replace(job, directory=job.directory.absolute()) for job in jobs}
+        by_folder = {job.name: replace(job, directory=job.directory.absolute()) for job in jobs}
         worker = _Worker(by_folder, OmegaConf.masked_copy(self._master, ["hydra"]), frozen_code.in_use())
         config: Any = OmegaConf.create({"hydra": self._master.hydra, "folder": ""})
         # These belong around the job itself, and not also around the worker that forks it.
@@ -103,15 +103,14 @@ class _Worker:
         with interruption.listening():
             with without_collection():
                 stay_forkable()
-                from framework.launch.local import LocalLauncher, Slots
-                from framework.rundir.environment import recorded_threads
+                from framework.launch.local import LocalLauncher
+                from framework.rundir.environment import recorded_threads, usable_cores
             frozen_code.use(self.code)
-            slots = Slots([job], 1)
             ranks = job.settings["ranks"]
-            cores = int(os.environ.get("OMP_NUM_THREADS") or slots.cores)  # joblib tells each worker its share.
+            cores = int(os.environ.get("OMP_NUM_THREADS") or usable_cores())  # joblib tells each worker its share.
             job.threads = job.threads or recorded_threads(job.directory, ranks) or max(1, cores // ranks)
 
-            launcher = LocalLauncher(self.master, slots)
+            launcher = LocalLauncher(self.master, [job], 1)
             if not launcher.start([job]):
                 return Result(job.directory, "interrupted", reason=interruption.reason)
             while not (results := launcher.poll()):

@@ -5,7 +5,6 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from hydra.core.override_parser.types import Override
@@ -22,27 +21,13 @@ _MOST_JOBS = 10_000
 _LONGEST_NAME = 100
 
 
-@dataclass
-class SweptJob:
-    """A job, and the swept values that set it apart from the others."""
-
-    job: Job
-    swept: dict[str, Any]
-
-
 def label(swept: Mapping[str, Any]) -> str:
     """Name a job in a message, by its swept values."""
     return " ".join(f"{key}={value}" for key, value in swept.items()) or "(no swept values)"
 
 
 class Composer:
-    """Composes the jobs of one command.
-
-    Args:
-        loader: Finds and merges the config files.
-        master: The command's config, with its `hydra` node.
-        overrides: All of the command's overrides.
-    """
+    """Composes the jobs of one command, given its config and all of its overrides."""
 
     def __init__(self, loader: ConfigLoader, master: DictConfig, overrides: Sequence[str]):
         self._loader = loader
@@ -52,7 +37,7 @@ class Composer:
         self._job_overrides = [line for line in overrides if not parse(line).is_hydra_override()]
         self._composed = 0
 
-    def grid(self, paired: Sequence[str]) -> list[SweptJob]:
+    def grid(self, paired: Sequence[str]) -> list[Job]:
         """Compose a job for every combination of the swept values. The `paired` keys move together instead."""
         from_config = [f"{key}={values}" for key, values in (self._master.hydra.sweeper.params or {}).items()]
         choices = {
@@ -60,23 +45,24 @@ class Composer:
         }
         return [self.chosen(overrides) for overrides in _combinations(choices, paired)]
 
-    def chosen(self, overrides: Sequence[str]) -> SweptJob:
+    def chosen(self, overrides: Sequence[str]) -> Job:
         """Compose the job for overrides that have one value for each key."""
         parsed = map(parse, overrides)
         swept = {each.key_or_group: each.value() for each in parsed if each.key_or_group not in self._fixed_keys}
         return self._compose(overrides, swept, None)
 
-    def stored(self, entry: Entry) -> SweptJob:
+    def stored(self, entry: Entry) -> Job:
         """Compose a job of sweep.json again, with this command's overrides."""
         return self._compose(self._job_overrides, entry.swept, entry.config)
 
-    def _compose(self, overrides: Sequence[str], swept: dict[str, Any], stored: Mapping[str, Any] | None) -> SweptJob:
+    def _compose(self, overrides: Sequence[str], swept: dict[str, Any], stored: Mapping[str, Any] | None) -> Job:
         try:
             job = compose_job(self._loader, self._master, [*self._hydra_overrides, *overrides], self._composed, stored)
         except ConfigError as error:
             raise ConfigError(f"In the job {label(swept)}: {error}") from error
         self._composed += 1
-        return SweptJob(job, swept)
+        job.swept = swept
+        return job
 
     def _choices(self, override: Override) -> list[str]:
         """Turn `key=a,b` into `key=a` and `key=b`."""
@@ -117,18 +103,18 @@ def require_few_enough(count: int) -> None:
     require(count <= _MOST_JOBS, f"A sweep can have at most {_MOST_JOBS:,} jobs, and this has more.")
 
 
-def validate_all(jobs: Sequence[SweptJob], ranks: int | None = None) -> None:
+def validate_all(jobs: Sequence[Job], ranks: int | None = None) -> None:
     """Check every job, on `ranks` ranks if a cluster decides that. This leaves the process ready to fork them."""
     with without_collection():
         stay_forkable()
         from framework.config.instantiate import validate
 
-        for each in jobs:
+        for job in jobs:
             try:
-                validate(each.job, ranks)
+                validate(job, ranks)
             except ConfigError as error:
-                raise ConfigError(f"In the job {label(each.swept)}: {error}") from error
-            preload(each.job.settings)
+                raise ConfigError(f"In the job {label(job.swept)}: {error}") from error
+            preload(job.settings)
 
 
 def folder_name(swept: Mapping[str, Any], taken: set[str], fingerprint: str) -> str:

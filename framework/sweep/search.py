@@ -19,9 +19,8 @@ from framework.config.loader import ConfigLoader
 from framework.core.errors import ConfigError, RunError, require, require_count
 from framework.core.objective import Objective
 from framework.distributed.signals import interruption
-from framework.launch.failure import Failure
 from framework.rundir.sweep import score
-from framework.sweep.jobs import Composer, SweptJob
+from framework.sweep.jobs import Composer
 from framework.sweep.sweep import FORK_LAUNCHER, Sweep
 from framework.terminal.console import console
 
@@ -76,30 +75,31 @@ class Trials:
 
     def run(self, batch: Sequence[Sequence[str]]) -> list[JobReturn]:
         """Run the trials with these overrides, and return the score or the failure of each."""
-        proposed = [self.composer.chosen(overrides) for overrides in batch]
+        jobs = [self.composer.chosen(overrides) for overrides in batch]
         try:
-            jobs = self.sweep.run(proposed)
+            self.sweep.assign_folders(jobs)
+        except ConfigError:  # The sweep is full. That is no trial's fault, so it ends the search.
+            self.sweep.conclude()
+            raise
+        try:
+            self.sweep.run(jobs)
         except ConfigError:
-            jobs = self._run_one_by_one(proposed)
+            self._run_one_by_one(jobs)
         return [self._job_return(job, overrides) for job, overrides in zip(jobs, batch)]
 
-    def _run_one_by_one(self, proposed: list[SweptJob]) -> list[Job]:
+    def _run_one_by_one(self, jobs: list[Job]) -> None:
         """Count a trial with invalid values as failed. If no trial so far was valid, the command is what is wrong."""
-        jobs = []
         refusals = []
-        for trial in proposed:
+        for job in jobs:
             try:
-                jobs += self.sweep.run([trial])
+                self.sweep.run([job])
             except ConfigError as error:
-                jobs.append(trial.job)
-                refusals.append((trial.job, error))
+                refusals.append((job, error))
         for job, refusal in refusals:
             if not self.sweep.jobs:
                 raise refusal
             console.print(str(refusal), style="red")
-            Failure.of(refusal).record(job.directory)
-            self.sweep.add_refused(job)
-        return jobs
+            self.sweep.add_refused(job, refusal)
 
     def _job_return(self, job: Job, overrides: Sequence[str]) -> JobReturn:
         result = self.sweep.outcome(job)

@@ -12,19 +12,19 @@ from omegaconf import DictConfig, OmegaConf
 from framework.config.job import Job
 from framework.config.schema import SweepOptions
 from framework.config.stored import reconcile
-from framework.core.errors import EXIT_STATUS, require
+from framework.core.errors import EXIT_STATUS, ConfigError, require
 from framework.core.secrets import git_state
 from framework.distributed.signals import interruption
 from framework.launch import frozen_code
+from framework.launch.failure import Failure
 from framework.launch.launcher import Launcher
 from framework.launch.plugin import PluginLauncher
 from framework.launch.slurm import SlurmLauncher, read_tickets
 from framework.rundir.directory import RunDir, SweepDir
 from framework.rundir.result import Result
 from framework.rundir.sweep import Entry, SweepFile, fingerprint
-from framework.sweep.jobs import SweptJob, folder_name, require_few_enough, validate_all
-from framework.sweep.progress import SweepProgress
-from framework.sweep.scheduler import SweepScheduler
+from framework.sweep.jobs import folder_name, require_few_enough, validate_all
+from framework.sweep.scheduler import SweepProgress, SweepScheduler
 from framework.terminal.console import console
 
 FORK_LAUNCHER = "hydra_plugins.framework_launcher.ForkLauncher"
@@ -35,32 +35,24 @@ _SUBMITIT_CLUSTERS = {
 
 
 class Sweep:
-    """One command's work on a sweep. A grid calls `run` once, and a search once for each batch of trials.
+    """One command's work on a sweep. A grid calls `assign_folders` and `run` once, and a search for each batch.
 
-    Args:
-        directory: The sweep's directory, whose lock the caller holds.
-        master: The command's config, with its `hydra` node.
-        options: The config's `sweep` node.
-        search: The command's overrides, if a sweeper chooses the jobs as it goes.
-
-    Attributes:
-        existed: Whether an earlier command has submitted jobs here.
-        jobs: The jobs that this command has asked for, by the names of their folders.
+    The caller holds the directory's lock. `search` is the command's overrides, if a sweeper chooses the jobs.
     """
 
     def __init__(self, directory: SweepDir, master: DictConfig, options: SweepOptions, search: list[str] | None):
         self.directory = directory
         self.master = master
         self.options = options
-        self.existed = directory.exists()
-        self.jobs: dict[str, Job] = {}
+        self.existed = directory.exists()  # whether an earlier command has submitted jobs here
+        self.jobs: dict[str, Job] = {}  # those that this command has asked for, by name
         self._file = SweepFile.read(directory.path) if self.existed else SweepFile()
         if search is not None:
             self._file.search = search
         self._numbers = {entry.name: number for number, entry in enumerate(self._file.jobs)}
         self._shown_changes: set[str] = set()
         self._ran_jobs = False
-        self._results: dict[str, Result] = {}  # how this command saw each job end, by the name of its folder
+        self._results: dict[str, Result] = {}  # how this command saw each job end, by name
         self._other_launcher = self._choose_other_launcher()
 
     def _choose_other_launcher(self) -> SlurmLauncher | PluginLauncher | None:
@@ -82,71 +74,64 @@ class Sweep:
         )
         return PluginLauncher(self.master)
 
-    def run(self, proposed: Sequence[SweptJob]) -> list[Job]:
-        """Check all of the jobs, and then run those that are not finished.
+    def assign_folders(self, jobs: Sequence[Job]) -> None:
+        """Give each job its directory. A stored job is known by its config, or if that has changed by its swept values.
 
-        Returns:
-            The job that stands for each one proposed. Proposals with the same config share a job.
-
-        Raises:
-            ConfigError: A job is invalid, and none was started.
+        Jobs with the same config share a directory.
         """
-        names = self._assign_folders(proposed)
-        new = {name: each for name, each in zip(names, proposed) if name not in self.jobs}
-        for name, each in new.items():
-            self._place(each.job, name)
-        to_run = [each for each in new.values() if not each.job.changes.finished]
-        if to_run:
-            self._check(to_run)
-        self.jobs |= {name: each.job for name, each in new.items()}
-        for each in to_run:  # A job that never gets to start counts as interrupted.
-            self._results[each.job.directory.name] = Result(each.job.directory, "interrupted")
-        if to_run and not interruption.reason:
-            for each in new.values():
-                self._update_entry(each)
-            self._schedule([each.job for each in to_run], already_finished=len(new) - len(to_run))
-        return [self.jobs[name] for name in names]
-
-    def add_refused(self, job: Job) -> None:
-        """Keep a job that `run` refused in the sweep, so that the failure stored in its folder counts."""
-        self.jobs[job.directory.name] = job
-        self._file.write(self.directory.path)
-
-    def _assign_folders(self, proposed: Sequence[SweptJob]) -> list[str]:
-        """Name each job's folder. A stored job is known by its config, or if that has changed by its swept values."""
-        fingerprints = [fingerprint(each.job.settings) for each in proposed]
+        fingerprints = [fingerprint(job.settings) for job in jobs]
         by_config = {fingerprint(entry.settings): entry.name for entry in self._file.jobs}
         claimed = {by_config[each] for each in fingerprints if each in by_config} | set(self.jobs)
         by_values = {fingerprint(entry.swept): entry.name for entry in self._file.jobs if entry.name not in claimed}
         taken = {name.lower() for name in self._numbers}
-        names = []
-        for each, config in zip(proposed, fingerprints):
-            name = by_config.get(config) or by_values.pop(fingerprint(each.swept), None)
+        for job, config in zip(jobs, fingerprints):
+            name = by_config.get(config) or by_values.pop(fingerprint(job.swept), None)
             if name is None:
-                name = folder_name(each.swept, taken, config)
+                name = folder_name(job.swept, taken, config)
                 taken.add(name.lower())
                 self._numbers[name] = len(self._file.jobs)
-                self._file.jobs.append(Entry(name, each.swept, each.job.config, each.job.settings))
+                self._file.jobs.append(Entry(name, job.swept, job.config, job.settings))
             by_config[config] = name
-            names.append(name)
+            job.directory = self.directory.path / name
+            job.group = self.directory.path.resolve().name
+            job.number = self._numbers[name]
         require_few_enough(len(self._file.jobs))
-        return names
 
-    def _place(self, job: Job, name: str) -> None:
-        """Give a job its folder, and show how it differs from the run that is there."""
-        job.directory = self.directory.path / name
-        job.group = self.directory.path.resolve().name
-        job.number = self._numbers[name]
-        job.changes = reconcile(job.directory, job.settings)
-        for line in job.changes.lines:
-            if line not in self._shown_changes:
-                self._shown_changes.add(line)
-                console.print(line)
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Run those of the jobs that are not finished. If one is invalid, raise `ConfigError` and start none."""
+        new = {job.name: job for job in jobs if job.name not in self.jobs}
+        for job in new.values():
+            job.changes = reconcile(job.directory, job.settings)
+            for line in job.changes.lines:
+                if line not in self._shown_changes:
+                    self._shown_changes.add(line)
+                    console.print(line)
+        to_run = [job for job in new.values() if not job.changes.finished]
+        if to_run:
+            self._check(to_run)
+        self.jobs |= new
+        # A job that never gets to start counts as interrupted.
+        self._results |= {job.name: Result(job.directory, "interrupted") for job in to_run}
+        if not to_run or interruption.reason:
+            return
+        for job in new.values():
+            entry = self._entry(job)
+            entry.swept = entry.swept | job.swept
+            if not job.changes.finished:
+                entry.config = job.config
+                entry.settings = job.settings
+        self._schedule(to_run, already_finished=len(new) - len(to_run))
 
-    def _check(self, jobs: Sequence[SweptJob]) -> None:
+    def add_refused(self, job: Job, refusal: ConfigError) -> None:
+        """Keep a job that `run` refused in the sweep, as one that has failed."""
+        Failure.of(refusal).record(job.directory)
+        self.jobs[job.name] = job
+        self._file.write(self.directory.path)
+
+    def _check(self, jobs: Sequence[Job]) -> None:
         ranks = None
         if isinstance(self._other_launcher, SlurmLauncher):
-            self._other_launcher.check([each.job for each in jobs])
+            self._other_launcher.check(jobs)
             ranks = self._other_launcher.ranks
         if not frozen_code.in_use():  # Validation imports the user's code, so it must be frozen by then.
             self._freeze_code()
@@ -166,27 +151,19 @@ class Sweep:
         frozen_code.use(frozen_code.FrozenCode(root, copies, self._file.git))
 
     def _entry(self, job: Job) -> Entry:
-        return self._file.jobs[self._numbers[job.directory.name]]
-
-    def _update_entry(self, proposed: SweptJob) -> None:
-        entry = self._entry(proposed.job)
-        entry.swept = entry.swept | proposed.swept
-        if not proposed.job.changes.finished:
-            entry.config = proposed.job.config
-            entry.settings = proposed.job.settings
+        return self._file.jobs[self._numbers[job.name]]
 
     def _schedule(self, jobs: list[Job], already_finished: int) -> None:
         """Write sweep.json, and take the jobs to their ends."""
-        from framework.launch.local import LocalLauncher, Slots  # This loads torch, which a finished sweep never needs.
+        from framework.launch.local import LocalLauncher  # This loads torch, which a finished sweep never needs.
 
         plan = f"{len(jobs)} jobs to run" if len(jobs) > 1 else "1 job to run"
         launcher: Launcher | None = self._other_launcher
         if launcher is None:
-            slots = Slots(jobs, self.options.jobs)
-            launcher = LocalLauncher(self.master, slots)
-            plan += f", {slots.at_once} at a time"
+            launcher = LocalLauncher(self.master, jobs, self.options.jobs)
+            plan += f", {launcher.at_once} at a time"
             for job in jobs:  # Threads change rounding, so a job keeps the number that it was first given.
-                self._entry(job).threads = self._entry(job).threads or slots.threads(job)
+                self._entry(job).threads = self._entry(job).threads or launcher.threads(job)
         if already_finished:
             plan += f"; {already_finished} already finished"
         self._file.options = asdict(self.options) | {"code": "frozen"}
@@ -212,7 +189,7 @@ class Sweep:
 
         The folder of such a job may still hold an earlier failure, or have no result because the disk is full.
         """
-        seen = self._results.get(job.directory.name)
+        seen = self._results.get(job.name)
         return seen if seen and not seen.finished else RunDir(job.directory).outcome()
 
     def conclude(self) -> int:

@@ -23,7 +23,7 @@ from tests.toy import write_toy
 _HANG = 90  # seconds; far below parallel.timeout, which must not be what ends a run
 _STRAIGHT, _DISTURBED = faults.DISK / "straight", faults.DISK / "disturbed"
 _WARM = """
-    framework.run framework.cli.command framework.cli.single framework.cli.multirun framework.launch.local
+    framework.run framework.cli.command framework.sweep.search framework.launch.local
     framework.callbacks framework.parallel.pipeline framework.report
     framework.parallel.sharded tests.campaign.parts plotly.offline antlr4.LL1Analyzer
     tensorboard.plugins.hparams.plugin_data_pb2 tensorboard.summary.writer.record_writer torch.distributed.checkpoint

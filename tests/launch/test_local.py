@@ -2,11 +2,12 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from framework.config.job import Job
-from framework.launch.local import Slots
+from framework.launch.local import LocalLauncher
 
 
 @pytest.mark.parametrize(
@@ -15,9 +16,11 @@ from framework.launch.local import Slots
 def test_gpus_go_to_the_least_busy(monkeypatch, wanted, ranks, expected):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5,6")
-    job = Job({"device": "auto", "ranks": ranks})
-    slots = Slots([job] * 9, wanted)
-    assert ["".join(slots.take(job)) for _ in range(slots.at_once)] == expected
+    given = []
+    monkeypatch.setattr("framework.launch.local.Child", lambda work: given.append("".join(work.args[-1])))
+    jobs = [Job({"device": "auto", "ranks": ranks}, directory=Path(str(number))) for number in range(9)]
+    LocalLauncher(None, jobs, wanted).start(jobs)
+    assert given == expected
 
 
 def test_the_parent_loads_the_compiler_only_for_jobs_that_need_it():

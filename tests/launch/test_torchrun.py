@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
+import framework.run
 from tests.jobs import assert_weights, rows
 from tests.launch.orders import PROBE, order, starts
 from tests.processes import Command, cli
@@ -23,6 +24,22 @@ def test_a_killed_rank_is_restarted_and_the_run_ends_as_if_undisturbed(directory
     assert [row["step"] for row in rows(run, "train/loss")] == list(range(1, 13))
     cli(PROBE, "ranks=2", "hydra.run.dir=plain")
     assert_weights(run, "plain")
+
+
+def main():
+    """The command line, which then says whether it has left a process group behind."""
+    status = framework.run.main()
+    print(f"connected: {dist.is_initialized()}")
+    return status
+
+
+def test_ranks_that_agree_on_a_new_directory_leave_no_process_group_behind():
+    agent = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(agent.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    ranks = [Command(PROBE, env={"WORLD_SIZE": "2", "RANK": rank, **shared}, module=__name__) for rank in "01"]
+    outputs = [rank.wait(0, timeout=60).output for rank in ranks]
+    assert all("connected: False" in output for output in outputs)
+    assert len(list(Path("outputs/probe").iterdir())) == 1
 
 
 def test_restarts_on_several_machines_need_a_named_directory():

@@ -8,8 +8,7 @@ from framework import RunError
 from framework.config.job import Job
 from framework.distributed.signals import interruption
 from framework.rundir.result import Result
-from framework.sweep.progress import SweepProgress
-from framework.sweep.scheduler import SweepScheduler
+from framework.sweep.scheduler import SweepProgress, SweepScheduler
 
 
 class FakeLauncher:

@@ -53,6 +53,14 @@ def test_a_bad_trial_does_not_end_the_search(space, good, status):
     assert float(best()[key]) == good
 
 
+def test_a_search_that_outgrows_a_sweep_is_refused_and_writes_nothing_outside_it(monkeypatch):
+    monkeypatch.setattr("framework.sweep.jobs._MOST_JOBS", 2)
+    before = set(Path().iterdir())
+    assert "at most 2 jobs" in cli(*SCORES, status=2)
+    assert set(Path().iterdir()) - before == {Path("search"), Path("starts")}
+    assert len(trials()) == 2 and Path("search/summary.csv").exists()
+
+
 def test_a_misspelt_key_is_refused():
     assert "weight_decay" in cli(*OPTUNA, "+optimizer.weight_decy=interval(0,1)", status=2)
     assert not Path("search").exists()
