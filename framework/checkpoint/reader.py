@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +91,8 @@ class Checkpoint:
             shared = self._decode(self._rank_states[0]["shared"])
             if not self._shared_is_checked:
                 check_schema(shared, _SHARED_SCHEMA, self.path)
+                if "roll_back" in shared:
+                    check_schema(shared["roll_back"], COUNT, self.path, "roll_back")
                 if shared["progress"]["step"] != self.step:
                     raise ValueError("its state and its manifest are of different steps")
                 self._shared_is_checked = True
@@ -170,12 +173,17 @@ class Checkpoint:
 
 def _check_pieces(tensor: StoredTensor) -> None:
     """Refuse pieces that leave part of a tensor unwritten, or that claim a far larger tensor than they hold."""
-    sizes = {}
+    shapes = {}  # by offsets, because several ranks may have written the same piece
     for piece in tensor.pieces:
         spans = zip(piece.offsets, piece.shape, tensor.shape, strict=True)
         if all(piece.shape):  # A rank's piece is empty if the tensor has fewer rows than there are ranks.
             if any(offset + size > limit for offset, size, limit in spans):
                 raise ValueError(f"a piece of {tensor.key} lies outside it")
-            sizes[piece.offsets] = math.prod(piece.shape)
-    if sum(sizes.values()) != math.prod(tensor.shape):
+            shapes[piece.offsets] = piece.shape
+    if sum(map(math.prod, shapes.values())) != math.prod(tensor.shape):
         raise ValueError(f"the pieces of {tensor.key} do not make up the whole tensor")
+    # Sharding cuts a tensor into a grid, so along each dimension any two pieces either coincide or lie apart.
+    for dim in range(len(tensor.shape)):
+        bounds = sorted({(offsets[dim], offsets[dim] + shape[dim]) for offsets, shape in shapes.items()})
+        if any(start < end for (_, end), (start, _) in pairwise(bounds)):
+            raise ValueError(f"the pieces of {tensor.key} overlap")

@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from framework import Loss, Max
 from framework.checkpoint import manifest
+from framework.checkpoint.codec import encode
 from framework.checkpoint.reader import Checkpoint
 from framework.core.errors import DamagedFileError
 from framework.rundir.directory import RunDir
@@ -109,3 +111,49 @@ def test_malformed_shared_state_is_refused_however_often_it_is_asked_for():
     for _ in range(2):
         with pytest.raises(DamagedFileError, match="had_source is missing"):
             checkpoint.shared()
+
+
+@pytest.mark.parametrize("step", ["1", -1, 1.5, True, None, [1]])
+def test_a_roll_back_that_is_not_a_step_is_refused(step):
+    short().run()
+    part = json.loads((SAVED / "rank-0.json").read_text())
+    part["shared"]["dict"].append(["roll_back", step])
+    (SAVED / "rank-0.json").write_text(json.dumps(part))
+    resign(SAVED)
+    with pytest.raises(DamagedFileError, match="step-000002 is damaged: roll_back cannot be"):
+        short(duration=4).run()
+
+
+def in_pieces(whole, regions):
+    """Open a checkpoint in which each rank wrote one region of a tensor, as its own state."""
+    SAVED.mkdir(parents=True)
+    own = encode({"feed": {"whole": whole}, "totals": {}, "callbacks": {}}, "own", {})
+    for rank, region in enumerate(regions):
+        shards = {"own/feed/whole": [whole.shape, [span.start for span in region]]}
+        (SAVED / f"rank-{rank}.json").write_text(json.dumps({"own": own, "named": {}, "shards": shards}))
+        save_file({"own/feed/whole": whole[region].contiguous()}, SAVED / f"rank-{rank}.safetensors")
+    files = {path.name: {} for path in SAVED.iterdir()}
+    content = {"format": manifest.FORMAT, "step": 2, "ranks": len(regions), "files": files, "pins": []}
+    (SAVED / manifest.NAME).write_text(manifest.render(content))
+    resign(SAVED)
+    return Checkpoint(SAVED, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    "regions",
+    [
+        [np.s_[0:2, 0:4], np.s_[1:3, 0:4]],
+        [np.s_[0:4, 2:4], np.s_[0:4, 1:3]],
+        [np.s_[0:2, 0:4], np.s_[2:4, 0:2], np.s_[1:3, 2:4]],
+    ],
+    ids=["rows", "columns", "a corner"],
+)
+def test_pieces_that_overlap_are_refused_though_their_sizes_add_up(regions):
+    with pytest.raises(DamagedFileError, match="pieces of own/feed/whole overlap"):
+        in_pieces(torch.ones(4, 4), regions)
+
+
+def test_uneven_repeated_and_empty_pieces_make_up_a_tensor():
+    whole = torch.arange(16.0).view(4, 4)
+    grid = [np.s_[3:4, 1:4], np.s_[0:3, 0:1], np.s_[0:3, 1:4], np.s_[3:4, 0:1]]
+    assert in_pieces(whole, [*grid, grid[0], np.s_[4:4, 0:4]]).own(0)["feed"]["whole"].equal(whole)
