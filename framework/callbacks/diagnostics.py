@@ -6,13 +6,14 @@ import resource
 import sys
 import time
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from framework import Callback, Event, GradientsUnscaled, MetricsLogged, Progress, RunEnd, RunStart, StepDone
-from framework.core.errors import require_count
+from framework.core.errors import list_some, require_count
 from framework.core.files import write_json, write_text, writing
 from framework.core.tensors import local_tensor
 
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 
 
 _KINDS = {"non_finite": "a non-finite gradient", "missing": "no gradient"}
-_MOST_NAMED = 8
 Findings = dict[str, dict[str, dict[str, int]]]  # by kind and parameter: the first and last step, and how many
 
 
@@ -74,8 +74,7 @@ class GradientReport(Callback):
     def _record(self, kind: str, names: list[str], step: int) -> None:
         known = self.findings[kind]
         if new := [name for name in names if name not in known]:
-            more = f" and {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""
-            log.warning("At step %d, %s%s got %s.", step, ", ".join(new[:_MOST_NAMED]), more, _KINDS[kind])
+            log.warning("At step %d, %s got %s.", step, list_some(new), _KINDS[kind])
         for name in names:
             finding = known.setdefault(name, {"first": step, "last": 0, "count": 0})
             finding["last"] = step
@@ -131,13 +130,12 @@ def _memory(device: torch.device) -> dict[str, float]:
     unit = 1 if sys.platform == "darwin" else 1024
     peaks = {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
     if device.type == "cuda":
-        peaks |= {
-            "allocated": torch.cuda.max_memory_allocated(device),
-            "reserved": torch.cuda.max_memory_reserved(device),
-        }
+        peaks["allocated"] = torch.cuda.max_memory_allocated(device)
+        peaks["reserved"] = torch.cuda.max_memory_reserved(device)
     return {f"memory/{name}_gb": size / 1e9 for name, size in peaks.items()}
 
 
+@dataclass(eq=False)
 class Profiler(Callback):
     """Profiles a few steps. Each rank writes a trace for Perfetto and a table of operators to the folder `profile`.
 
@@ -150,27 +148,20 @@ class Profiler(Callback):
         stacks: Whether to record Python stacks.
     """
 
-    def __init__(
-        self,
-        after: int = 10,
-        steps: int = 5,
-        every: int | None = None,
-        shapes: bool = False,
-        memory: bool = False,
-        stacks: bool = False,
-    ):
-        require_count("profiler.after", after, 0)
-        require_count("profiler.steps", steps)
-        if every is not None:
-            require_count("profiler.every", every, steps)
-        self.after = after
-        self.steps = steps
-        self.every = every
-        self.shapes = shapes
-        self.memory = memory
-        self.stacks = stacks
+    after: int = 10
+    steps: int = 5
+    every: int | None = None
+    shapes: bool = False
+    memory: bool = False
+    stacks: bool = False
+
+    def __post_init__(self) -> None:
+        require_count("profiler.after", self.after, 0)
+        require_count("profiler.steps", self.steps)
+        if self.every is not None:
+            require_count("profiler.every", self.every, self.steps)
         # An event makes the host wait for the device, which would show in the trace, so it takes as few as it can.
-        self.listen_every = math.gcd(after, steps, every or 0)
+        self.listen_every = math.gcd(self.after, self.steps, self.every or 0)
         self._recording: profile | None = None
         self._began = 0
 

@@ -1,8 +1,8 @@
 """The gradient noise scale (McCandlish and others, 2018), at which noise equals signal, and a batch that follows it."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,15 +16,6 @@ from framework.core.tensors import local_tensor
 from framework.data import FixedAccumulation
 
 
-@dataclass
-class _MicrobatchGradient:
-    weight: Tensor | float
-    norms: list[Tensor] = field(default_factory=list)  # one for each parameter
-
-    def add(self, gradients: tuple[Tensor | None, ...]) -> None:
-        self.norms += [_norm(gradient) for gradient in gradients if gradient is not None]
-
-
 @dataclass(frozen=True)
 class _Estimate:
     variance: float  # of the step's gradient
@@ -35,17 +26,15 @@ class _Estimate:
 class NoiseScale:
     """Compares the gradients of a step's microbatches, over all ranks, with their weighted mean.
 
-    One step's estimates of noise and signal are unbiased but rough, so each is a moving average.
-
-    Args:
-        smoothing: The share of those averages that each measurement keeps.
+    One step's estimates of noise and signal are unbiased but rough, so each is a moving average, of which a
+    measurement keeps the share `smoothing`.
     """
 
     def __init__(self, smoothing: float):
         self.smoothing = smoothing
         self.noise = 0.0
         self.signal = 0.0
-        self._microbatches: list[_MicrobatchGradient] = []
+        self._microbatches: list[tuple[Tensor | float, list[Tensor]]] = []  # each one's weight and gradient norms
         self._hooks: list[RemovableHandle] = []
         self._estimate: _Estimate | None = None
 
@@ -60,9 +49,10 @@ class NoiseScale:
         if event.microbatch == 0:
             self._microbatches = []
         if self.measurable(event.run):
-            gradient = _MicrobatchGradient(event.loss.weight)
-            self._microbatches.append(gradient)
-            self._hooks = [node.register_prehook(gradient.add) for node in _accumulators(event.loss.total)]
+            norms: list[Tensor] = []
+            self._microbatches.append((event.loss.weight, norms))
+            for node in _accumulators(event.loss.total):
+                self._hooks.append(node.register_prehook(lambda gradients: norms.extend(_norms(gradients))))
 
     def remove_hooks(self) -> None:
         """Call this after each backward pass. DDP and FSDP keep the nodes, and a filler's pass would reach them."""
@@ -75,12 +65,9 @@ class NoiseScale:
         self._estimate = None
         if not self.measurable(run):
             return
-        microbatches = [(float(each.weight), _sum_of_squares(each.norms)) for each in self._microbatches]
+        microbatches = [(float(weight), _sum_of_squares(norms)) for weight, norms in self._microbatches]
         self._microbatches = []
-        reduced = (entry.parameter.grad for entry in run.owned_parameters())
-        reduced_square = _sum_of_squares(
-            [_norm(local_tensor(gradient)) for gradient in reduced if gradient is not None]
-        )
+        reduced_square = _sum_of_squares(list(_norms(entry.parameter.grad for entry in run.owned_parameters())))
         by_rank = run.world.all_gather_object((microbatches, reduced_square))
         parts = [(weight, square) for theirs, _ in by_rank for weight, square in theirs if weight]
         if len(parts) < 2:
@@ -127,9 +114,12 @@ def _accumulators(loss: Tensor) -> Iterator[Node]:
                 waiting.append(following)
 
 
-def _norm(tensor: Tensor) -> Tensor:
-    values = tensor.coalesce().values() if tensor.is_sparse else tensor
-    return torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float64))
+def _norms(gradients: Iterable[Tensor | None]) -> Iterator[Tensor]:
+    for gradient in gradients:
+        if gradient is not None:
+            local = local_tensor(gradient)
+            values = local.coalesce().values() if local.is_sparse else local
+            yield torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float64))
 
 
 def _sum_of_squares(norms: list[Tensor]) -> float:

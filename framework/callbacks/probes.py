@@ -81,7 +81,10 @@ class _ChunkOnDevice:
 
 
 class Measurements:
-    """Measures this rank's parts of many tensors. Nothing is read from the device before `summarise`."""
+    """Measures this rank's parts of many tensors: exact float64 moments, and `samples` numbers for quantiles.
+
+    Nothing is read from the device before `summarise`.
+    """
 
     def __init__(self, samples: int, seed: int, device: torch.device):
         generator = torch.Generator().manual_seed(seed)  # It is private, so training's random state is left alone.
@@ -110,7 +113,7 @@ class Measurements:
         """Measure the latest tensor with another divisor, without another pass over it."""
         self._chunks += [replace(chunk, key=key, divisor=divisor) for chunk in self._chunks[self._latest :]]
 
-    def summarise(self, world: World) -> dict[tuple[str, str], Summary]:
+    def summarise(self, world: World) -> Summaries:
         """On rank 0, a summary for each kind and label, over all ranks and in the model's order. This is collective."""
         by_key: dict[Key, list[Moments]] = {}
         for theirs in world.gather_object(self._read()):
@@ -151,11 +154,7 @@ def _label(entry: ParameterInfo, by: Pooling) -> str:
 class ParameterProbe:
     """Measures each `gradient` before clipping, `weight` before the update, `update`, and `direction`.
 
-    The direction is the update over its learning rate.
-
-    Args:
-        by: Whether to pool the parameters of a layer, or of a parameter group.
-        samples: How many numbers of each tensor to keep for quantiles.
+    The direction is the update over its learning rate. The parameters are pooled `by` layer or by parameter group.
     """
 
     def __init__(self, by: Pooling, samples: int):
@@ -178,9 +177,8 @@ class ParameterProbe:
         for entry in self._weights_before:
             if (gradient := entry.parameter.grad) is not None and entry not in self._has_gradient:
                 self._has_gradient.add(entry)
-                self._measurements.add(
-                    self._key("gradient", entry), local_tensor(gradient), divisor=event.divisor(entry.name)
-                )
+                divisor = event.divisor(entry.name)
+                self._measurements.add(self._key("gradient", entry), local_tensor(gradient), divisor=divisor)
 
     def after_update(self, event: StepDone) -> Summaries:
         """Measure the update, and on rank 0 return all of the step's summaries. This is collective."""
@@ -201,12 +199,7 @@ class ParameterProbe:
 
 
 class ActivationProbe:
-    """Measures the first floating-point output of each layer that has parameters.
-
-    Args:
-        by: Whether to keep each layer apart, or to pool those of a parameter group.
-        samples: How many numbers of each tensor to keep for quantiles.
-    """
+    """Measures the first floating-point output of each layer that has parameters, `by` layer or by parameter group."""
 
     def __init__(self, by: Pooling, samples: int):
         self.by = by

@@ -5,6 +5,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -15,12 +16,11 @@ from framework.core.errors import require, require_count, require_positive
 log = logging.getLogger(__name__)
 _LEAST_HISTORY = 10
 _DEVIATIONS_PER_MAD = 1.4826  # for a normal distribution
-_LEAST_SPREAD = {
-    "loss": 0.02,
-    "gradient norm": 0.1,
-}  # Relative. Without it, any ripple in a smooth run would stand out.
+# These are relative. Without them, any ripple in a smooth run would stand out.
+_LEAST_SPREAD = {"loss": 0.02, "gradient norm": 0.1}
 
 
+@dataclass(eq=False)
 class SpikeGuard(Callback):
     """Skips updates whose loss or gradient norm is an outlier, and rolls back if the run diverges all the same.
 
@@ -33,19 +33,18 @@ class SpikeGuard(Callback):
         retries: The returns after which the data is taken to have changed, and the new level is accepted.
     """
 
-    def __init__(
-        self, threshold: float = 6.0, window: int = 50, patience: int = 25, save_every: int = 100, retries: int = 3
-    ):
-        require_positive("spike_guard.threshold", threshold)
-        require_count("spike_guard.window", window, _LEAST_HISTORY)
-        require_count("spike_guard.patience", patience)
-        require_count("spike_guard.save_every", save_every)
-        require_count("spike_guard.retries", retries, 0)
-        self.threshold = threshold
-        self.window = window
-        self.patience = patience
-        self.save_every = save_every
-        self.retries = retries
+    threshold: float = 6.0
+    window: int = 50
+    patience: int = 25
+    save_every: int = 100
+    retries: int = 3
+
+    def __post_init__(self) -> None:
+        require_positive("spike_guard.threshold", self.threshold)
+        require_count("spike_guard.window", self.window, _LEAST_HISTORY)
+        require_count("spike_guard.patience", self.patience)
+        require_count("spike_guard.save_every", self.save_every)
+        require_count("spike_guard.retries", self.retries, 0)
         self._losses: list[tuple[Tensor, Tensor | float]] = []  # the total and weight of this rank's microbatches
         self._start_afresh(0)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from framework.core.tensors import Region, TensorLike
 
 Tensors = Mapping[str, TensorLike]
 Rule = Mapping[str, Any]  # one action with its options, such as {"rename": "h.*", "to": "blocks.*"}
+_Change = tuple[Collection[str], Tensors]  # the names to remove, and the tensors to add
+_Action = Callable[[Tensors, Rule], Iterator[_Change]]
 
 
 def check_rules(rules: Mapping[str, Rule | None]) -> None:
@@ -31,10 +33,21 @@ def map_keys(tensors: Tensors, rules: Mapping[str, Rule | None]) -> dict[str, Te
         if rule is not None:
             action = _checked_action(f"load.keys.{name}", rule)
             try:
-                tensors = _apply_changes(tensors, list(action.changes(tensors, rule)))
+                tensors = _apply_changes(tensors, list(action(tensors, rule)))
             except (ConfigError, RuntimeError, IndexError, TypeError) as error:  # torch's are about shapes and dims
                 raise ConfigError(f"load.keys.{name}: {error}") from error
     return dict(tensors)
+
+
+def _apply_changes(tensors: Tensors, changes: list[_Change]) -> Tensors:
+    """Make all removals before any addition, so that a rule can swap names."""
+    removed = {name for names, _ in changes for name in names}
+    result = {name: tensor for name, tensor in tensors.items() if name not in removed}
+    for _, added in changes:
+        for name, tensor in added.items():
+            require(name not in result, f"two tensors would be named {name}.")
+            result[name] = tensor
+    return result
 
 
 def select(names: Collection[str], patterns: Patterns | None) -> set[str]:
@@ -54,22 +67,6 @@ class _Computed:
 
     def __getitem__(self, region: Region) -> Tensor:
         return self._compute([source[()] for source in self._sources])[region]
-
-
-class _Change(NamedTuple):
-    removed: Collection[str]
-    added: Tensors
-
-
-def _apply_changes(tensors: Tensors, changes: list[_Change]) -> Tensors:
-    """Make all removals before any addition, so that a rule can swap names."""
-    removed = {name for change in changes for name in change.removed}
-    result = {name: tensor for name, tensor in tensors.items() if name not in removed}
-    for change in changes:
-        for name, tensor in change.added.items():
-            require(name not in result, f"two tensors would be named {name}.")
-            result[name] = tensor
-    return result
 
 
 @dataclass(frozen=True)
@@ -101,21 +98,21 @@ def _find(tensors: Tensors, patterns: Patterns) -> Iterator[_Match]:
 
 def _rename(tensors: Tensors, rule: Rule) -> Iterator[_Change]:
     for match in _find(tensors, rule["rename"]):
-        yield _Change([match.name], {match.renamed(str(rule["to"])): tensors[match.name]})
+        yield [match.name], {match.renamed(str(rule["to"])): tensors[match.name]}
 
 
 def _prefix(tensors: Tensors, rule: Rule) -> Iterator[_Change]:
-    yield _Change(tensors.keys(), {f"{rule['prefix']}{name}": tensor for name, tensor in tensors.items()})
+    yield tensors.keys(), {f"{rule['prefix']}{name}": tensor for name, tensor in tensors.items()}
 
 
 def _select(tensors: Tensors, rule: Rule) -> Iterator[_Change]:
-    yield _Change(tensors.keys() - select(tensors, rule["select"]), {})
+    yield tensors.keys() - select(tensors, rule["select"]), {}
 
 
 def _transpose(tensors: Tensors, rule: Rule) -> Iterator[_Change]:
     for name in dict.fromkeys(match.name for match in _find(tensors, rule["transpose"])):
         require(len(tensors[name].shape) > 1, f"{name} has fewer than two dimensions. Name the weights alone.")
-        yield _Change([name], {name: _Computed([tensors[name]], lambda sources: sources[0].mT)})
+        yield [name], {name: _Computed([tensors[name]], lambda sources: sources[0].mT)}
 
 
 def _join(action: str, join: Callable[..., Tensor], tensors: Tensors, rule: Rule) -> Iterator[_Change]:
@@ -131,7 +128,7 @@ def _join(action: str, join: Callable[..., Tensor], tensors: Tensors, rule: Rule
             require(pattern in parts, f"{new_name} has no part that matches {pattern!r}.")
         names = [name for pattern in patterns for name in parts[pattern]]
         joined = _Computed([tensors[name] for name in names], partial(join, dim=rule.get("dim", 0)))
-        yield _Change(names, {new_name: joined})
+        yield names, {new_name: joined}
 
 
 def _split(tensors: Tensors, rule: Rule) -> Iterator[_Change]:
@@ -146,26 +143,22 @@ def _split(tensors: Tensors, rule: Rule) -> Iterator[_Change]:
         )
         for index, template in enumerate(templates):
             part = _Computed([tensors[match.name]], partial(_take_part, sizes, dim, index))
-            yield _Change([match.name], {match.renamed(template): part})
+            yield [match.name], {match.renamed(template): part}
 
 
 def _take_part(sizes: list[int], dim: int, index: int, sources: list[Tensor]) -> Tensor:
     return sources[0].split(sizes, dim)[index]
 
 
-class _Action(NamedTuple):
-    changes: Callable[[Tensors, Rule], Iterator[_Change]]
-    options: tuple[str, ...] = ()  # the keys that a rule may have besides the action's own
-
-
-_ACTIONS = {
-    "rename": _Action(_rename, ("to",)),
-    "prefix": _Action(_prefix),
-    "select": _Action(_select),
-    "transpose": _Action(_transpose),
-    "stack": _Action(partial(_join, "stack", torch.stack), ("to", "dim")),
-    "concat": _Action(partial(_join, "concat", torch.cat), ("to", "dim")),
-    "split": _Action(_split, ("to", "dim", "sizes")),
+# For each action, its function, and the keys that its rule may have besides the action's own.
+_ACTIONS: dict[str, tuple[_Action, list[str]]] = {
+    "rename": (_rename, ["to"]),
+    "prefix": (_prefix, []),
+    "select": (_select, []),
+    "transpose": (_transpose, []),
+    "stack": (partial(_join, "stack", torch.stack), ["to", "dim"]),
+    "concat": (partial(_join, "concat", torch.cat), ["to", "dim"]),
+    "split": (_split, ["to", "dim", "sizes"]),
 }
 
 
@@ -174,18 +167,16 @@ def _checked_action(key: str, rule: Rule) -> _Action:
     names = [name for name in _ACTIONS if isinstance(rule, Mapping) and name in rule]
     require(len(names) == 1, f"{key} must be a mapping with exactly one of: {', '.join(_ACTIONS)}.")
     (name,) = names
-    action = _ACTIONS[name]
+    action, options = _ACTIONS[name]
     for option in rule:
-        if option not in (name, *action.options):
-            raise ConfigError(f"{key}.{option} is not a setting of {name}. {suggest(option, action.options)}")
+        if option not in (name, *options):
+            raise ConfigError(f"{key}.{option} is not a setting of {name}. {suggest(option, options)}")
     _require_names(f"{key}.{name}", rule[name], several=name != "prefix")
-    if "to" in action.options:
+    if "to" in options:
         _require_names(f"{key}.to", rule.get("to"), several=name == "split")
     return action
 
 
 def _require_names(key: str, value: object, several: bool) -> None:
-    if isinstance(value, str | int) or (several and isinstance(value, list | tuple) and value):
-        return
-    wanted = "a name or a list of names" if several else "a name"
-    raise ConfigError(f"{key} must be {wanted}, not {value!r}.")
+    fits = isinstance(value, str | int) or (several and isinstance(value, list | tuple) and value)
+    require(fits, f"{key} must be {'a name or a list of names' if several else 'a name'}, not {value!r}.")

@@ -14,7 +14,6 @@ from framework.core.files import COUNT, check_schema, read_json_object
 
 FORMAT = 1
 NAME = "manifest.json"
-_MOST_BYTES = 2**24
 _SCHEMA = {"step": COUNT, "pins": [COUNT], "files": {str: {"bytes": COUNT, "crc32": COUNT}}}
 
 
@@ -26,7 +25,7 @@ def render(content: dict[str, Any]) -> str:
 def read_manifest(directory: Path) -> dict[str, Any]:
     """Read a checkpoint's manifest, and refuse one that is damaged or of another format."""
     path = directory / NAME
-    content = read_json_object(path, _MOST_BYTES)
+    content = read_json_object(path, limit=2**24)
     content.pop("crc32", None)
     if render(content).encode() != path.read_bytes():
         raise DamagedFileError(f"{path} does not match its checksum.")

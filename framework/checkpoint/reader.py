@@ -26,7 +26,6 @@ from framework.core.files import COUNT, check_schema, is_number, read_json_objec
 from framework.core.tensor_files import Piece, SafetensorsFiles, StoredTensor
 from framework.core.tensors import copy_local_
 
-_MOST_JSON_BYTES = 2**32
 _RANK_SCHEMA = {"own": dict, "named": {str: dict}, "shards": {str: [[COUNT]]}}
 _OWN_SCHEMA = {"feed": dict, "totals": dict, "callbacks": dict}
 _SHARED_SCHEMA = {
@@ -55,11 +54,8 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticErro
 class Checkpoint:
     """One saved step. Tensors are read only when they are asked for, and no method is a collective.
 
-    Call `manifest.verify` first: this class checks that the content makes sense, but not the checksums.
-
-    Args:
-        path: The checkpoint's directory.
-        device: Where to put the tensors that were not on the CPU when they were saved.
+    Call `manifest.verify` first: this class checks that the content makes sense, but not the checksums. The tensors
+    that were not on the CPU when they were saved go to `device`.
     """
 
     def __init__(self, path: Path, device: torch.device):
@@ -68,9 +64,7 @@ class Checkpoint:
         self.device = device
         self.step: int = manifest["step"]
         self.ranks: int = manifest["ranks"]  # how many wrote it
-        self._rank_states = [
-            read_json_object(path / f"rank-{rank}.json", _MOST_JSON_BYTES) for rank in range(self.ranks)
-        ]
+        self._rank_states = [read_json_object(path / f"rank-{rank}.json", limit=2**32) for rank in range(self.ranks)]
         self._shared_is_checked = False
         with self.well_formed():
             self._tensors = self._index_tensors()
@@ -147,10 +141,7 @@ class Checkpoint:
 
     def _section(self, section: str) -> dict[str, Any]:
         """Merge a section over the ranks, because each pipeline stage wrote only its own names."""
-        merged: dict[str, Any] = {}
-        for state in self._rank_states:
-            merged |= state["named"].get(section, {})
-        return merged
+        return {name: each for state in self._rank_states for name, each in state["named"].get(section, {}).items()}
 
     def _decode(self, encoded: Any, parameter: Tensor | None = None) -> Any:
         """Decode a value, and read its tensors. Those of a parameter's state go where the parameter is."""

@@ -37,18 +37,14 @@ class State:
     own: dict[str, Any]  # this rank's
 
 
-class StagedState:
-    """What this rank will write. Its buffers are kept for the next save, because fresh memory fills far more slowly.
+class _StagedState:
+    """A copy in host memory of what this rank will write. Making it is all that training has to wait for.
 
-    Args:
-        owns: Says whether this rank is the one to write its part of a tensor that belongs to a parameter's name.
-
-    Attributes:
-        tensors: The copies, by their keys in the safetensors file.
+    The buffers are kept for the next save, because fresh memory fills far more slowly.
     """
 
     def __init__(self, rank: int, owns: Callable[[str, Tensor], bool]):
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor] = {}  # by their keys in the safetensors file
         self._rank = rank
         self._owns = owns
         self._description: dict[str, Any] = {}
@@ -122,9 +118,8 @@ def newest_intact(run_dir: RunDir, world: World) -> Checkpoint | None:
 class CheckpointStore:
     """Writes one checkpoint at a time, on a thread, and then removes those that are no longer needed.
 
-    Args:
-        owns: Says whether this rank is the one to write its part of a tensor that belongs to a parameter's name.
-        keep: How many of the newest checkpoints to keep, or None for all.
+    `owns` says whether this rank is the one to write its part of a tensor that belongs to a parameter's name. The
+    newest `keep` checkpoints stay, or with None all.
     """
 
     def __init__(self, run_dir: RunDir, world: World, owns: Callable[[str, Tensor], bool], keep: int | None):
@@ -132,7 +127,7 @@ class CheckpointStore:
         self._run_dir = run_dir
         self._keep = keep
         self._thread_world = world.new_group()  # The thread's collectives must not mix with training's.
-        self._staged = StagedState(world.rank, owns)
+        self._staged = _StagedState(world.rank, owns)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
 
@@ -159,10 +154,8 @@ class CheckpointStore:
     ) -> None:
         """Copy the state, and write the copy while training goes on. This is collective.
 
-        Args:
-            pins: The steps whose checkpoints must stay for as long as this one does.
-            best_step: The step of the best checkpoint, which stays too.
-            must_be_finite: The names of the trained parameters. A value that is not finite fails the save.
+        The checkpoints of `pins` stay for as long as this one does, and that of `best_step` stays for now. The save
+        fails if a parameter that `must_be_finite` names is not.
         """
         self.wait()
         self._staged.copy_from(state)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from framework.compat.pytorch import EXTRA_STATE_SUFFIX
 from framework.core.catalog import uncompiled_name
-from framework.core.errors import ConfigError, DamagedFileError, require, suggest
+from framework.core.errors import ConfigError, DamagedFileError, list_some, require, suggest
 from framework.core.files import read_json_object, write_json
 from framework.core.tensor_files import SafetensorsFiles, StoredTensor, size_in_bytes, write_tensors
 from framework.core.tensors import TensorLike, copy_local_
@@ -18,23 +18,16 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"  # names the file of each tensor, if the weights are split into shards
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SHARD_NAME = re.compile(r"[\w.-]{1,200}\.safetensors", re.ASCII)
-_MOST_LISTED = 8  # names for each kind of mismatch in a message
 
 
 class ModelState:
-    """A model's state dict, sorted into the three kinds of entry that are stored differently.
-
-    Attributes:
-        tensors: The parameters and buffers themselves, not copies. A tied one appears only under its first name.
-        aliases: That first name, for each further name of a tied tensor.
-        extra: Everything else, such as what a module's `get_extra_state` returns.
-    """
+    """A model's state dict, sorted into the three kinds of entry that are stored differently."""
 
     def __init__(self, model: nn.Module):
         self.model = model
-        self.tensors: dict[str, Tensor] = {}
-        self.aliases: dict[str, str] = {}
-        self.extra: dict[str, Any] = {}
+        self.tensors: dict[str, Tensor] = {}  # the parameters and buffers, not copies; a tied one under its first name
+        self.aliases: dict[str, str] = {}  # that first name, for each further name of a tied tensor
+        self.extra: dict[str, Any] = {}  # everything else, such as what a module's `get_extra_state` returns
         self._state_dict = model.state_dict(keep_vars=True)
         first_names: dict[int, str] = {}
         for key, value in self._state_dict.items():
@@ -55,11 +48,8 @@ class ModelState:
     ) -> None:
         """Copy this rank's part of each stored tensor into the model. If anything does not fit, nothing is copied.
 
-        Args:
-            stored: The tensors by name. A tied one needs only one of its names.
-            origin: Where they come from, for the error message.
-            optional: The names that may be missing.
-            extra: Entries like those of `self.extra`, for the model's `load_state_dict`.
+        A tied tensor needs only one of its names, and those in `optional` may be missing. `origin` says where the
+        tensors come from, for the error message. `extra` has entries like those of `self.extra`.
         """
         given = {self._first_name(name): tensor for name, tensor in stored.items()}
         exempt = {self._first_name(name) for name in optional}
@@ -76,7 +66,7 @@ class ModelState:
             ],
         }
         if any(mismatches.values()):
-            lines = [f"  {label}: {_list_some(names)}" for label, names in mismatches.items() if names]
+            lines = [f"  {label}: {list_some(names)}" for label, names in mismatches.items() if names]
             raise ConfigError("\n".join([f"The weights in {origin} do not fit the model.", *lines]))
         for name, tensor in self.tensors.items():
             if name in given and not tensor.is_meta:  # A meta tensor belongs to another pipeline stage.
@@ -93,11 +83,6 @@ class ModelState:
 
 def _are_equal(one: TensorLike, other: TensorLike) -> bool:
     return one is other or one[()].equal(other[()])
-
-
-def _list_some(names: list[str]) -> str:
-    listed = ", ".join(names[:_MOST_LISTED])
-    return listed if len(names) <= _MOST_LISTED else f"{listed} and {len(names) - _MOST_LISTED} more"
 
 
 def export(tensors: Mapping[str, TensorLike], directory: Path, shard_bytes: float) -> None:

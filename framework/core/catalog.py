@@ -1,6 +1,6 @@
 """A model's parameters under the model's own names, and the patterns that select among such names."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import TypeVar
@@ -124,11 +124,6 @@ def _kind(attribute: str, parameter: nn.Parameter, module: nn.Module, is_head: b
     if parameter.ndim <= 1:
         return "vector"
     return "head" if is_head else "matrix"
-
-
-def count_parameters(entries: Iterable[ParameterInfo]) -> int:
-    """Return how many numbers these parameters hold in all."""
-    return sum(entry.parameter.numel() for entry in entries)
 
 
 def uncompiled_name(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # The command line's exit status for each way in which a run ends. 75 is EX_TEMPFAIL, which means "try again".
 EXIT_STATUS = {"completed": 0, "stopped": 0, "failed": 1, "refused": 2, "interrupted": 75}
@@ -68,6 +68,12 @@ def suggest(word: object, known: Iterable[object]) -> str:
         return "There are none."
     more = " and more" if len(names) > _MOST_CHOICES else ""
     return f"Choose from: {', '.join(names[:_MOST_CHOICES])}{more}."
+
+
+def list_some(names: Sequence[str], most: int = 8) -> str:
+    """Return the first few names for a message, and how many more there are."""
+    listed = ", ".join(names[:most])
+    return listed if len(names) <= most else f"{listed} and {len(names) - most} more"
 
 
 def require(condition: object, message: str) -> None:

@@ -154,12 +154,9 @@ def is_number(value: Any) -> bool:
 def check_schema(value: Any, schema: Any, path: Path, name: str = "") -> None:
     """Raise a `DamagedFileError` that names the first part of `value` that does not fit the schema.
 
-    Args:
-        value: What was read from the file.
-        schema: A type, a range of ints, a predicate, a literal, or a tuple of alternatives. `[schema]` stands for a
-            list, `{str: schema}` for a dict with any keys, and any other dict for a dict with at least those keys.
-        path: The file, for the message.
-        name: Where `value` lies in the file, for the message.
+    A schema is a type, a range of ints, a predicate, a literal, or a tuple of alternatives. `[schema]` stands for a
+    list, `{str: schema}` for a dict with any keys, and any other dict for a dict with at least those keys. The value
+    was read from `path`, where it lies under `name`.
     """
     alternatives = schema if isinstance(schema, tuple) else (schema,)
     fitting = [alternative for alternative in alternatives if _fits_outwardly(value, alternative)]

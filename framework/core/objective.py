@@ -28,7 +28,11 @@ class Objective:
 
     def __post_init__(self) -> None:
         if self.direction is None:
-            self.direction = _infer_direction(self.metric)
+            words = set(re.split(r"[^a-z0-9]+", self.metric.lower().rpartition("/")[2]))
+            low = bool(words & _BETTER_LOW)
+            high = bool(words & _BETTER_HIGH)
+            require(low != high, f"Is {self.metric} better low or high? Set objective.direction=min or max.")
+            self.direction = "min" if low else "max"
         require_choice("objective.direction", self.direction, ["min", "max"])
 
     def cost(self, score: float | None) -> float:
@@ -36,11 +40,3 @@ class Objective:
         if score is None or not math.isfinite(score):
             return math.inf
         return score if self.direction == "min" else -score
-
-
-def _infer_direction(metric: str) -> str:
-    words = set(re.split(r"[^a-z0-9]+", metric.lower().rpartition("/")[2]))
-    better_low = bool(words & _BETTER_LOW)
-    better_high = bool(words & _BETTER_HIGH)
-    require(better_low != better_high, f"Is {metric} better low or high? Set objective.direction=min or max.")
-    return "min" if better_low else "max"

@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 # Files and folders with such names are left out of a sweep's copy of the code, and of the recorded git diff.
-SECRET_FILES = (
+_SECRET_FILES = (
     *(".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc"),
     *("*.pem", "*.key", "id_rsa*", "id_ed25519*", "*secret*", "*credential*"),
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _SHORTEST_SECRET = 8  # Hiding shorter values, such as a rank or a user name, would blot out ordinary text.
-
-_references: dict[str, str] = {}
-
 _LONGEST_DIFF = 2**20  # in characters
+
+_references: dict[str, str] = {}  # for each remembered value, the `${oc.env:NAME}` that stands for it
 
 # The answers that `git_state` gives instead of asking git. A sweep's jobs run from a copy of the code, so they record
 # the state that the sweep noted when it was submitted.
@@ -29,11 +28,6 @@ def remember(variable: str, value: str) -> None:
         _references[value] = f"${{oc.env:{variable}}}"
 
 
-def remembered() -> dict[str, str]:
-    """Return this process's own table from each remembered value to the `${oc.env:NAME}` that stands for it."""
-    return _references
-
-
 def scrub(text: str) -> str:
     """Replace each remembered value with its `${oc.env:NAME}`, and take the logins out of URLs."""
     for value, reference in _references.items():
@@ -43,7 +37,7 @@ def scrub(text: str) -> str:
 
 def is_secret_file(name: str) -> bool:
     """Whether a file or folder with this name is likely to hold credentials."""
-    return any(fnmatch(name.lower(), pattern) for pattern in SECRET_FILES)
+    return any(fnmatch(name.lower(), pattern) for pattern in _SECRET_FILES)
 
 
 def git(folder: Path, *arguments: str) -> str | None:
@@ -64,7 +58,7 @@ def git_state(folder: Path) -> dict[str, Any] | None:
         return None
     commit, branch = head.split()
     remote = git(folder, "remote", "get-url", "origin") or ""
-    excluded = [f":(top,exclude,icase,glob)**/{pattern}{inside}" for pattern in SECRET_FILES for inside in ("", "/**")]
+    excluded = [f":(top,exclude,icase,glob)**/{pattern}{inside}" for pattern in _SECRET_FILES for inside in ("", "/**")]
     diff = git(folder, "diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD", "--", ":/", *excluded) or ""
     return {
         "commit": commit,

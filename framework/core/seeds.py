@@ -77,7 +77,7 @@ def preserved_random_state(device: torch.device) -> Iterator[None]:
 
 
 def derive_seed(*parts: object) -> int:
-    """Return a 63-bit seed that depends on every part, such as `derive(seed, "step", step)`."""
+    """Return a 63-bit seed that depends on every part, such as `derive_seed(seed, "step", step)`."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 

@@ -39,15 +39,8 @@ class Duration:
     def parse(
         cls, value: Length, key: str = "duration", units: tuple[str, ...] = ANY, *, zero: bool = False
     ) -> Duration:
-        """Read the value of a setting, and refuse one that the setting cannot take.
-
-        Args:
-            value: For example `2000` (steps), `1.5epochs`, `5%`, `2e9tokens` or `30min`.
-            key: The setting's name, for the error message.
-            units: The units that the setting takes.
-            zero: Whether the amount may be 0.
-        """
-        duration = value if isinstance(value, Duration) else _read(value, key)
+        """Read the value of the setting `key`. Refuse one in none of its `units`, and 0 unless `zero` allows it."""
+        duration = value if isinstance(value, Duration) else _read_duration(value, key)
         if duration.unit not in units:
             given = "clock time" if duration.unit == "seconds" else duration.unit
             allowed = ", ".join("clock time (30min)" if unit == "seconds" else unit for unit in units)
@@ -69,7 +62,7 @@ class Duration:
 Length = Duration | str | int | float  # anything that `Duration.parse` reads
 
 
-def _read(value: object, key: str) -> Duration:
+def _read_duration(value: object, key: str) -> Duration:
     words = str(value).lower().replace("_", "").split()
     match = _SYNTAX.fullmatch(" ".join(words))
     if not match or match["unit"] not in _UNIT_AND_FACTOR:
@@ -81,13 +74,10 @@ def _read(value: object, key: str) -> Duration:
 class StepCounts(Protocol):
     """The work that a run has done."""
 
-    @property
-    def step(self) -> int:
-        """The steps completed."""
+    step: int
 
     @property
-    def tokens(self) -> float:
-        """The sum of the steps' loss weights."""
+    def tokens(self) -> float: ...  # the sum of the steps' loss weights
 
 
 class DataPosition(Protocol):

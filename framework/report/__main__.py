@@ -37,12 +37,8 @@ def main() -> int:
         description="Rank runs and sweeps, finished or not, and plot them in one HTML file that needs no network.",
     )
     parser.add_argument("directories", metavar="DIR", type=Path, nargs="+", help="a run, a sweep, or a folder of them")
-    parser.add_argument(
-        "--output",
-        metavar="PATH",
-        type=Path,
-        help="the file to write (default: report.html in DIR, or with several in the working directory)",
-    )
+    output_help = "the file to write (default: report.html in DIR, or with several in the working directory)"
+    parser.add_argument("--output", metavar="PATH", type=Path, help=output_help)
     arguments = parser.parse_args()
     try:
         _report(arguments.directories, arguments.output)

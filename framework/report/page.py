@@ -27,14 +27,16 @@ def render_page(comparison: Comparison, title: str) -> str:
         _section("Settings that differ", _settings_table(comparison, plots)),
         _section("Layers", _heatmaps(plots)),
     ]
+    style = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
+    script = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{title}</title><style>{_read_asset("page.css")}</style></head>
+<title>{title}</title><style>{style}</style></head>
 <body><h1>{title}</h1>{_note(f"{tables.status_counts(comparison)}. Click a row to single it out in the plots.")}
 {"".join(sections)}<script>{_read_plotly()}</script>
-<script>{_read_asset("page.js")}</script></body></html>
+<script>{script}</script></body></html>
 """
 
 
@@ -123,10 +125,6 @@ def _figure_grid(figures: Sequence[Figure]) -> str:
             f'<script type="application/json">{content}</script></figure>\n'
         )
     return f'<div class="grid">{"".join(cards)}</div>' if cards else ""
-
-
-def _read_asset(name: str) -> str:
-    return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
 def _read_plotly() -> str:

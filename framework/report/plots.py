@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from pathlib import Path
 from typing import Any, TypeVar
 
 from framework.core.errors import DamagedFileError
@@ -35,9 +34,6 @@ _MOST_TICKS = 12
 Curve = list[tuple[int, float | None]]
 T = TypeVar("T")
 
-_step_of = itemgetter(0)
-_value_of = itemgetter(1)
-
 
 @dataclass
 class Figure:
@@ -49,21 +45,14 @@ class Figure:
 
 
 class Plots:
-    """All the figures for a comparison of runs.
-
-    Attributes:
-        places: For each run, the index of its configuration, which is 0 for the best. It decides the run's colour.
-        curves: A figure for each metric, by step.
-        effects: A figure of the objective against each setting that names a configuration.
-        heatmaps: For a few runs, the statistics of their layers by step.
-        notes: Sentences that tell the reader what was left out.
-    """
+    """All the figures for a comparison of runs."""
 
     def __init__(self, comparison: Comparison):
+        # A run's place is the index of its configuration, which is 0 for the best. It decides the run's colour.
         self.places = {run: place for place, each in enumerate(comparison.configurations) for run in each.runs}
-        self.notes: list[str] = []
-        self.heatmaps: dict[Run, list[Figure]] = {}
-        self.curves: list[Figure] = []
+        self.notes: list[str] = []  # sentences that tell the reader what was left out
+        self.heatmaps: dict[Run, list[Figure]] = {}  # for a few runs, the statistics of their layers by step
+        self.curves: list[Figure] = []  # each metric by step
         self._plot_histories(comparison)
         keys = [key for key in comparison.naming_keys if key != "trial"] or ["seed"]
         effects = (_effect_figure(ranking, key, self.places) for ranking in comparison.rankings for key in keys)
@@ -77,15 +66,12 @@ class Plots:
             runs = runs[:_MOST_RUNS]
         curves: dict[str, dict[Run, Curve]] = defaultdict(dict)
         for run in runs:
-            history = History(run.directory)
-            if history.damage:
-                self.notes.append(f"The curves of {run.name} end early: {history.damage}")
             layer_curves = {}
-            for name, curve in history.curves.items():
+            for name, curve in _read_curves(run, self.notes).items():
                 if name.startswith("stats/") and name.count("/") >= 3:
                     layer_curves[name] = curve
                 else:
-                    curves[name][run] = thin(curve, min(_POINTS_IN_CURVE, _POINTS_IN_FIGURE // len(runs)))
+                    curves[name][run] = _thin(curve, min(_POINTS_IN_CURVE, _POINTS_IN_FIGURE // len(runs)))
             if layer_curves and len(self.heatmaps) < _MOST_HEATMAP_RUNS:
                 self.heatmaps[run] = _heatmap_figures(layer_curves)[:_MOST_FIGURES]
 
@@ -182,7 +168,7 @@ def _heatmap_figures(curves: Mapping[str, Curve]) -> list[Figure]:
 def _heatmap_figure(title: str, layers: Mapping[str, Mapping[int, float | None]]) -> Figure:
     """Plot each layer's values by step, as a row. A column stands for several steps if there are many."""
     steps = sorted({step for values in layers.values() for step in values})
-    columns = chunks(steps, min(200, max(20, _CELLS_IN_HEATMAP // len(layers))))
+    columns = _chunks(steps, min(200, max(20, _CELLS_IN_HEATMAP // len(layers))))
     cells = [
         [_rounded(_most_extreme([values[step] for step in column if step in values])) for column in columns]
         for values in layers.values()
@@ -232,8 +218,7 @@ def _suits_log_axis(values: Iterable[float | None], least_ratio: float) -> bool:
     distinct = sorted({value for value in values if value is not None})
     if not distinct:
         return False
-    low = distinct[0]
-    high = distinct[-1]
+    low, high = distinct[0], distinct[-1]
     if low <= 0 or high < least_ratio * low:
         return False
     if len(distinct) == 2:
@@ -248,38 +233,33 @@ def _axis(logarithmic: bool) -> dict[str, Any]:
     return {"type": "log" if logarithmic else "linear"}
 
 
-class History:
-    """The curve of each metric that the run in a directory has logged.
-
-    If its log is damaged, `curves` has the rows before the damage, and `damage` says what is wrong.
-    """
-
-    def __init__(self, directory: Path):
-        self.curves: dict[str, Curve] = defaultdict(list)
-        self.damage: str | None = None
-        try:
-            for row in RunDir(directory).metrics.rows():
-                step = row.pop("step")
-                for name, value in row.items():
-                    self.curves[name].append((step, value if is_finite(value) else None))
-        except (DamagedFileError, OSError) as error:
-            self.damage = str(error)
+def _read_curves(run: Run, notes: list[str]) -> dict[str, Curve]:
+    """Return the curve of each logged metric. A damaged log gives the rows before the damage, and adds a note."""
+    curves: dict[str, Curve] = defaultdict(list)
+    try:
+        for row in RunDir(run.directory).metrics.rows():
+            step = row.pop("step")
+            for name, value in row.items():
+                curves[name].append((step, value if is_finite(value) else None))
+    except (DamagedFileError, OSError) as error:
+        notes.append(f"The curves of {run.name} end early: {error}")
+    return curves
 
 
-def chunks(items: Sequence[T], most: int) -> list[Sequence[T]]:
+def _chunks(items: Sequence[T], most: int) -> list[Sequence[T]]:
     """Cut the items into at most `most` consecutive chunks of equal length, of which the last may be shorter."""
     size = math.ceil(len(items) / most)
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def thin(curve: Curve, most: int) -> Curve:
+def _thin(curve: Curve, most: int) -> Curve:
     """Keep about `most` points: both ends, and of each chunk the lowest, the highest, and a gap if it has one."""
     if len(curve) <= most:
         return curve
     kept = {curve[0], curve[-1]}
-    for chunk in chunks(curve, most // 2):
-        if finite := [point for point in chunk if _value_of(point) is not None]:
-            kept |= {min(finite, key=_value_of), max(finite, key=_value_of)}
+    for chunk in _chunks(curve, most // 2):
+        if finite := [(step, value) for step, value in chunk if value is not None]:
+            kept |= {min(finite, key=itemgetter(1)), max(finite, key=itemgetter(1))}
         if len(finite) < len(chunk):
-            kept.add(next(point for point in chunk if _value_of(point) is None))
-    return sorted(kept, key=_step_of)
+            kept.add(next((step, value) for step, value in chunk if value is None))
+    return sorted(kept, key=itemgetter(0))

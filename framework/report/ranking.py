@@ -47,7 +47,6 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        """Whether the run's work is done."""
         return self.status in ("completed", "stopped")
 
     @property
@@ -70,12 +69,7 @@ def is_finite(value: object) -> bool:
     return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
 
 
-def is_run(directory: Path) -> bool:
-    """Whether a run has written anything into the directory."""
-    return RunDir(directory).was_started()
-
-
-def read_run(directory: Path, entry: Entry | None = None) -> Run:
+def _read_run(directory: Path, entry: Entry | None = None) -> Run:
     """Read a run, given its entry in sweep.json if it is a sweep's job. Unreadable files give the status `damaged`."""
     run = Run(directory)
     try:
@@ -153,8 +147,8 @@ def _runs_at(directory: Path, descend: bool = True) -> Iterator[Run]:
     try:
         if SweepDir(directory).exists():
             yield from _jobs_of(directory)
-        elif is_run(directory):
-            yield read_run(directory)
+        elif RunDir(directory).was_started():
+            yield _read_run(directory)
         elif descend:
             yield from _runs_beneath(directory)
     except OSError as error:
@@ -175,7 +169,7 @@ def _jobs_of(sweep: Path) -> Iterator[Run]:
         yield Run(SweepDir(sweep).sweep_file, status="damaged", reason=str(error))
         yield from _runs_beneath(sweep)
     else:
-        yield from (read_run(sweep / entry.name, entry) for entry in entries)
+        yield from (_read_run(sweep / entry.name, entry) for entry in entries)
 
 
 def setting_text(value: object) -> str:
@@ -196,12 +190,10 @@ class Configuration:
 
     @cached_property
     def scores(self) -> list[float]:
-        """The scores of the runs that finished with one."""
         return [run.value for run in self.runs if run.finished and run.value is not None]
 
     @cached_property
     def mean(self) -> float:
-        """The mean score, by which the configuration is ranked."""
         return statistics.mean(self.scores)
 
     @property
@@ -230,16 +222,7 @@ class Ranking:
 
 
 class Comparison:
-    """Any runs, grouped into configurations and ranked.
-
-    Attributes:
-        runs: All the runs, in the order given.
-        swept: The keys that any sweep varied.
-        differing: Those, followed by every other key whose value differs between runs.
-        rankings: One for each objective, because an accuracy cannot be ranked against a loss. The largest is first.
-        configurations: Those of each ranking in order, and then those without a score.
-        unranked: The runs without a final score.
-    """
+    """Any runs, grouped into configurations and ranked, with the largest ranking first."""
 
     def __init__(self, runs: list[Run]):
         self.runs = runs
@@ -293,6 +276,7 @@ def _unique(keys: Iterable[str]) -> list[str]:
 
 
 def _rank(configurations: Iterable[Configuration]) -> list[Ranking]:
+    """Return a ranking for each objective, because an accuracy cannot be ranked against a loss."""
     rankings: dict[str, Ranking] = {}
     for configuration in configurations:
         objective = configuration.best_run.objective

@@ -16,7 +16,6 @@ from framework.rundir.result import Result
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
-_LOGGERS = ("framework", "experiments")
 FILE_ONLY = {"file_only": True}  # As `extra`, it keeps a message off the terminal.
 
 
@@ -50,7 +49,7 @@ def logging_to(log_file: Path | None) -> Iterator[None]:
         to_file = _ToFile(log_file, encoding="utf-8", delay=True)
         to_file.setFormatter(_Scrubbed("%(asctime)s %(levelname)s %(message)s"))
         handlers = [_ToTerminal(), to_file]
-    loggers = [logging.getLogger(name) for name in _LOGGERS]
+    loggers = [logging.getLogger(name) for name in ("framework", "experiments")]
     before = [(logger.handlers, logger.propagate, logger.level) for logger in loggers]
     for logger in loggers:
         logger.handlers = [*logger.handlers, *handlers]

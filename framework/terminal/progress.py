@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 from torch.optim import Optimizer
 
-from framework.core.catalog import Catalog, count_parameters
+from framework.core.catalog import Catalog
 from framework.core.timeline import Timeline
 from framework.data.batch_split import BatchSplit
 from framework.optim import Precision
@@ -44,8 +44,10 @@ def describe_plan(
     title = f"Continuing from step {step:,}" if step else "Training"
     if stage_names:
         title += f", stage {stage_names[stage]} ({stage + 1} of {len(stage_names)})"
-    parameters = _plural(count_parameters(catalog), "parameter")
-    if (trainable := count_parameters(entry for entry in catalog if entry.group)) < count_parameters(catalog):
+    total = sum(entry.parameter.numel() for entry in catalog)
+    trainable = sum(entry.parameter.numel() for entry in catalog if entry.group)
+    parameters = _plural(total, "parameter")
+    if trainable < total:
         parameters += f" ({trainable:,} trainable)"
     device = strategy.world.device
     hardware = f"cpu, {_plural(torch.get_num_threads(), 'thread')}"

@@ -5,10 +5,9 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from framework.compat.wandb import has_stored_login
@@ -55,10 +54,17 @@ class Wandb(Tracker):
 
     def open(self, run: Tracking) -> None:
         self._folder = run.directory / "wandb"
-        self._id = _stored_id(self._folder)
-        self._service = _Service()
+        id_file = self._folder / "id"  # The first start makes the id up, and stores it for the later ones.
+        if not id_file.exists():
+            self._folder.mkdir(exist_ok=True)
+            write_text(id_file, uuid.uuid4().hex[:12])
+        self._id = id_file.read_text()
+        self._service_was_running = "WANDB_SERVICE" in os.environ
+        self._exit_hooks = (sys.exit, sys.excepthook)
         with ExitStack() as cleanup:
-            cleanup.enter_context(_default_environment())
+            for name in _ENVIRONMENT_DEFAULTS.keys() - os.environ.keys():
+                os.environ[name] = _ENVIRONMENT_DEFAULTS[name]
+                cleanup.callback(os.environ.pop, name, None)
             self._wandb_run = self._connect(run)  # It becomes None if wandb stops taking values.
             # wandb's own step is the row's number in metrics.jsonl, so a row has one place however often it is sent.
             self._next_row = 0
@@ -96,7 +102,7 @@ class Wandb(Tracker):
                 log.warning("wandb did not finish (%s). Upload the rest with: wandb sync %s", error, logs)
                 if isinstance(error, TimeoutError):
                     return  # Stopping the service would wait for the server once more, so it is left running.
-            self._service.stop_unless_shared()
+            self._stop_service()
 
     def _connect(self, run: Tracking) -> Any:
         """Return a started wandb run, which is offline if it cannot be online."""
@@ -153,43 +159,12 @@ class Wandb(Tracker):
         if time.monotonic() - began >= self.timeout:  # wandb then gives up without raising.
             raise TimeoutError(f"no answer in {self.timeout} s")
 
-
-def _stored_id(folder: Path) -> str:
-    """Return the id of the wandb run. The first start makes it up, and stores it for the later ones."""
-    path = folder / "id"
-    if not path.exists():
-        folder.mkdir(exist_ok=True)
-        write_text(path, uuid.uuid4().hex[:12])
-    return path.read_text()
-
-
-class _Service:
-    """wandb's background process, with the thread, variable and exit hooks that it adds. Make this before it starts."""
-
-    def __init__(self) -> None:
-        self._was_running = "WANDB_SERVICE" in os.environ
-        self._exit = sys.exit
-        self._excepthook = sys.excepthook
-
-    def stop_unless_shared(self) -> None:
-        """Stop the service, unless the user's own code started it or has a wandb run going."""
+    def _stop_service(self) -> None:
+        """End wandb's background process and undo its exit hooks, unless the user's own code is using them."""
         import wandb
 
-        if self._was_running or wandb.run is not None:
+        if self._service_was_running or wandb.run is not None:
             return
         with suppress(Exception, SystemExit):  # wandb raises or exits if its process has died.
             wandb.teardown()
-        sys.exit = self._exit
-        sys.excepthook = self._excepthook
-
-
-@contextmanager
-def _default_environment() -> Iterator[None]:
-    """Set those of `_ENVIRONMENT_DEFAULTS` that the user has not, until exit."""
-    added = {name: value for name, value in _ENVIRONMENT_DEFAULTS.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
+        sys.exit, sys.excepthook = self._exit_hooks
