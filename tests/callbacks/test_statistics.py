@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from framework import ConfigError, Skip, Supervised
-from framework.callbacks import Statistics, summaries
+from framework.callbacks import Statistics, probes
 from framework.data import FixedAccumulation
 from framework.distributed.world import World
 from framework.optim import BF16, FP16, FP64, ClipNorm
@@ -170,12 +170,12 @@ def test_the_noise_scale_finds_a_known_value():
 
 
 def test_large_tensors_have_exact_moments_and_close_quantiles(monkeypatch):
-    monkeypatch.setattr(summaries, "_CHUNK", 70_000)
+    monkeypatch.setattr(probes, "_CHUNK", 70_000)
     generator = torch.Generator().manual_seed(0)
     tensors = [1e6 + torch.randn(200_000, generator=generator), 1e6 + 50 + torch.randn(500, generator=generator)]
-    measurements = summaries.Measurements(4096, 0, torch.device("cpu"))
+    measurements = probes.Measurements(4096, 0, torch.device("cpu"))
     for tensor in tensors:
-        measurements.add(summaries.Key("weight", "layer", 0), tensor)
+        measurements.add(probes.Key("weight", "layer", 0), tensor)
     summary = measurements.summarise(World(torch.device("cpu")))["weight", "layer"]
     values = torch.cat(tensors).double().numpy()
     assert (summary.mean, summary.variance) == pytest.approx((values.mean(), values.var()), rel=1e-9)
