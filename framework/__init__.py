@@ -33,8 +33,8 @@ _NAMES = {
     "core.tasks": "CausalLM Classifier NextToken Supervised accuracy",
     "data": "Data Pad mix",
     "distributed.memory": "AutoGC ManualGC",
-    "engine.events": "Callback Event RunStart BatchReady LossComputed BackwardDone GradientEvent GradientsUnscaled "
-    "GradientsClipped UpdateStarting StepDone MetricsLogged Evaluated CheckpointSaved RunEnd",
+    "engine.events": "Answer Callback Event RunStart BatchReady LossComputed BackwardDone GradientEvent "
+    "GradientsUnscaled GradientsClipped UpdateStarting StepDone MetricsLogged Evaluated CheckpointSaved RunEnd",
     "engine.settings": "Stage",
     "engine.train_step": "Update",
     "engine.view": "Progress RunView",

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from framework.checkpoint.reader import Checkpoint
-from framework.checkpoint.store import CheckpointStore, open_checkpoint
+from framework.checkpoint.store import CheckpointStore, after_roll_back, open_checkpoint
 from framework.compat.pytorch import is_compiled
 from framework.core.directives import Actions
 from framework.core.errors import RunError, require
@@ -32,7 +32,7 @@ from framework.engine.settings import Settings, by_name
 from framework.engine.stages import Stages
 from framework.engine.train_step import StepOutcome, TrainStep
 from framework.engine.view import Progress, RunView
-from framework.engine.weights import after_roll_back, choose_checkpoint, export_weights, load_scored_weights
+from framework.engine.weights import choose_checkpoint, export_weights, load_scored_weights
 from framework.rundir.result import Result
 from framework.terminal.progress import ProgressDisplay, describe_plan
 
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 class Loop:
-    """Builds the parts of a training run, and calls them in order. It keeps no state of its own.
+    """Builds the parts of a training run, and calls them in order. What changes as the run goes is all in the parts.
 
     All ranks call the same methods at the same steps, so any of them may run a collective.
     """
@@ -93,8 +93,8 @@ class Loop:
         self.store = CheckpointStore(run_dir, world, strategy.owns, settings.checkpoint_keep)
         self.checkpointer = Checkpointer(self.store, catalog)
         purpose = settings.invocation.digest or str([stage.duration for stage in experiment.stages])
-        self.directives = Directives(self.hyperparameters, catalog, self.counters, self.store.steps, purpose)
-        self.callbacks = CallbackList(callbacks, self.view(), self.counters, self.directives, self.logger)
+        self.directives = Directives(self.hyperparameters, catalog, self.counters, self.store, purpose)
+        self.callbacks = CallbackList(callbacks, self.build_view(), self.counters, self.directives, self.logger)
         self.intervals = {
             "log": settings.log_every,
             "evaluate": settings.evaluate_every,
@@ -127,8 +127,7 @@ class Loop:
             stack.enter_context(closing(self.callbacks))
             with self.display.shown(self.world.is_rank0):
                 self.callbacks.emit(RunStart, resumed=self.resumed)
-                self.requests.catch_up()
-                self.after_step(self.directives.drain())
+                self.before_first_step()
                 with self.settings.gc.training():
                     self.train_stage()
                     while not (self.run_is_over() or self.requests.interrupted):
@@ -147,17 +146,21 @@ class Loop:
         # The result comes last, because a finished one vouches for what callbacks write as they close.
         return self.session.end(status, reason, tested)
 
+    def before_first_step(self) -> None:
+        """Do what has been asked for at the step that the run starts from."""
+        self.requests.apply_scheduled()
+        actions = self.take_directives()
+        self.after_step(replace(actions, save=False) if self.resumed else actions)  # That step has its checkpoint.
+
     def train_stage(self) -> None:
         """Step until the current stage is over, or the run is interrupted."""
-        train_step = self.train_step()
+        train_step = self.build_train_step()
         intervals = Intervals(self.stages.current.timeline, **self.intervals)
         while not (self.stage_is_over() or self.requests.interrupted):
             outcome = self.step(train_step)
             self.requests.poll(outcome.requests_pending)
-            if self.directives.pending or intervals.any_due():
-                # A roll-back that the step asked for comes first, so that no diverged weights are scored or saved.
-                actions = self.roll_back(self.directives.drain())
-                self.after_step(actions | intervals.take_due())
+            if self.directives.pending is not None or intervals.any_due():
+                self.after_step(intervals.take_due() | self.take_directives())
                 intervals.follow_duration()
 
     def step(self, train_step: TrainStep) -> StepOutcome:
@@ -179,34 +182,49 @@ class Loop:
             self.settings.gc.after_step(self.counters.step)
         return outcome
 
-    def after_step(self, actions: Actions) -> None:
-        """Log, evaluate and save, and only then roll back, so that a checkpoint has the weights that were scored.
+    def take_directives(self) -> Actions:
+        """Take what callbacks and control requests have asked for.
 
-        Each of these can lead a callback to ask for a later one, or to end the stage.
+        A roll-back is made at once, so that diverged weights are neither scored nor saved. But weights that have been
+        scored may be the best, so then it is left in the actions, to follow the save.
+        """
+        step = self.counters.step
+        actions = self.directives.drain()
+        self.checkpointer.pin(step, actions.pin_for)
+        if actions.roll_back is None or self.evaluator.evaluated_at == step:
+            return actions
+        self.roll_back(actions.roll_back)
+        return replace(actions, roll_back=None)
+
+    def after_step(self, actions: Actions) -> None:
+        """Log, evaluate, save and roll back, in that order.
+
+        Each of these can lead a callback to ask for a later one, or to end the stage. `end_stage` then does the rest.
         """
         if actions.log and not self.stage_is_over():
             actions |= self.log()
         if actions.evaluate and not self.stage_is_over():
             actions |= self.evaluate()
         if actions.save and not self.stage_is_over():
-            self.save(actions)
+            self.save(actions.roll_back)
         if self.stage_is_over():
             actions = self.end_stage(actions)
-        self.roll_back(actions)
+        if actions.roll_back is not None:
+            self.roll_back(actions.roll_back)
         self.requests.reply(self.status)
 
     def end_stage(self, actions: Actions) -> Actions:
         """A stage's last step is logged, evaluated and saved, unless it was before this start."""
         step = self.counters.step
         stopped = self.directives.stop_reason is not None
-        complete = step == self.logger.logged_at == self.evaluator.evaluated_at == self.checkpointer.saved_step
-        actions |= self.log()
+        done_before = step == self.logger.logged_at == self.evaluator.evaluated_at == self.checkpointer.saved_step
+        actions |= self.take_directives() | self.log()
         if not self.counters.updates and not stopped:
             raise RunError(f"All {self.counters.skipped} updates were skipped, so nothing was trained.")
-        if step or actions.evaluate:
+        if step > 0 or actions.evaluate:  # A run that is stopped before its first step is not scored unasked.
             actions |= self.evaluate()
-        if stopped or not complete:
-            self.save(actions)
+        if stopped or not done_before:
+            self.save(actions.roll_back)
         return actions
 
     def stage_is_over(self) -> bool:
@@ -245,7 +263,7 @@ class Loop:
         self.logger.log_training(counters.step, row)
         self.display.show_training(row)
         self.callbacks.emit(MetricsLogged, metrics=row)
-        return self.directives.drain()
+        return self.take_directives()
 
     def evaluate(self) -> Actions:
         """Validate at this step, unless that has been done. Returns what callbacks ask for, and a save of a best."""
@@ -264,15 +282,18 @@ class Loop:
         if score is not None and (scheduler := self.stages.current.learning_rates.driver):
             scheduler.observe(score)
         self.callbacks.emit(Evaluated, metrics=metrics, score=score, best=is_best)
-        return actions | Actions(save=is_best) | self.directives.drain()
+        return actions | Actions(save=is_best) | self.take_directives()
 
-    def save(self, actions: Actions) -> None:
-        """Start writing this step's checkpoint. What callbacks ask for once it is written waits for the next step."""
+    def save(self, roll_back: int | None = None) -> None:
+        """Start writing this step's checkpoint, which records the roll-back that will follow it, if any.
+
+        What callbacks ask for once it is written stays with the directives until the next step.
+        """
         step = self.counters.step
         best = self.evaluator.best
         self.logger.flush()
         with self.counters.timing("saving"):
-            self.checkpointer.save(step, self.parts(), actions, best_step=best["step"] if best else None)
+            self.checkpointer.save(step, self.parts(), best_step=best["step"] if best else None, roll_back=roll_back)
         if self.callbacks.handles(CheckpointSaved):
             self.store.wait()
             self.callbacks.emit(CheckpointSaved, path=self.run_dir.checkpoint(step))
@@ -282,21 +303,18 @@ class Loop:
         if self.checkpointer.saved_step == self.counters.step:
             return
         try:
-            self.save(Actions())
+            self.save()
             self.store.wait()
             log.info("Saved step %d, the last one completed.", self.counters.step)
         except RunError as error:
             log.warning("The last completed step could not be saved. %s", error)
 
-    def roll_back(self, actions: Actions) -> Actions:
-        """Return to the weights of the checkpoint that the actions name, if any. Returns the other actions."""
-        if actions.roll_back is None:
-            return actions
+    def roll_back(self, step: int) -> None:
+        """Return to the weights of this step's checkpoint."""
         self.store.wait()
-        checkpoint = open_checkpoint(self.run_dir.checkpoint(actions.roll_back), self.world)
+        checkpoint = open_checkpoint(self.run_dir.checkpoint(step), self.world)
         self.checkpointer.restore(checkpoint, self.learned_parts())
         self.counters.forgive_non_finite()
-        return replace(actions, roll_back=None)
 
     def resume(self, saved: Checkpoint) -> None:
         """Put the whole run where a checkpoint left it."""
@@ -361,7 +379,7 @@ class Loop:
             load_scored_weights(model, final)
         return tested
 
-    def train_step(self) -> TrainStep:
+    def build_train_step(self) -> TrainStep:
         """Build the step of the current stage."""
         return TrainStep(
             stage=self.stages.current,
@@ -383,7 +401,7 @@ class Loop:
         stage = self.stages.current
         return EvalSetup(stage.task, stage.data, stage.loader.split)
 
-    def view(self) -> RunView:
+    def build_view(self) -> RunView:
         """Build what callbacks see of the run."""
         settings = self.settings
         strategy = self.experiment.strategy

@@ -5,10 +5,10 @@ import logging
 from dataclasses import replace
 
 from framework.checkpoint.reader import Checkpoint
-from framework.checkpoint.store import newest_intact, open_checkpoint, recover_replaced
+from framework.checkpoint.store import after_roll_back, newest_intact, open_checkpoint, recover_replaced
 from framework.core.errors import require, require_count
 from framework.distributed.signals import interruption
-from framework.engine.build import Experiment, build_evaluator, build_experiment
+from framework.engine.build import Experiment, build_evaluator, build_experiment, left_as_given
 from framework.engine.counters import Counters
 from framework.engine.evaluator import EvalSetup, Evaluator
 from framework.engine.metric_logger import MetricLogger
@@ -16,7 +16,7 @@ from framework.engine.predict import ModelOutputs, datasets_to_predict, write_pr
 from framework.engine.session import Session, open_session
 from framework.engine.settings import Settings, by_name
 from framework.engine.stages import split_among
-from framework.engine.weights import after_roll_back, load_scored_weights
+from framework.engine.weights import load_scored_weights
 from framework.loop import Loop
 from framework.rundir.result import Result
 from framework.terminal.console import console, summary
@@ -47,10 +47,12 @@ class Runner(Settings):
             require_count("pause_at", pause_at)
         with open_session(self) as session:
             saved, finished = _read_directory(session, self.invocation.rewind)
-            loop = Loop(self, session, build_experiment(self, session.world, session.run_dir, saved), saved, pause_at)
-            if finished and saved and saved.step == finished.step and loop.run_is_over():
-                return self._already_finished(finished, saved, loop.experiment, session)
-            return loop.train()
+            experiment = build_experiment(self, session.world, session.run_dir, saved)
+            with left_as_given(self, experiment.catalog):
+                loop = Loop(self, session, experiment, saved, pause_at)
+                if finished and saved and saved.step == finished.step and loop.run_is_over():
+                    return self._already_finished(finished, saved, experiment, session)
+                return loop.train()
 
     def _already_finished(self, result: Result, saved: Checkpoint, experiment: Experiment, session: Session) -> Result:
         changed = ", ".join(self.invocation.material)

@@ -6,7 +6,9 @@ import os
 import random
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ from framework import ConfigError, Evaluate, RollBack, Save, Schedule, Set, Stag
 from framework.callbacks import EarlyStopping
 from framework.trackers import CSV, TensorBoard
 from tests.engine.scripted_callbacks import at, calling, killed_at
-from tests.jobs import assert_weights, classifying, network, points, result, rows, saved_steps, weights
+from tests.jobs import InterruptAt, assert_weights, classifying, network, points, result, rows, saved_steps, weights
 from tests.processes import on_ranks
 
 
@@ -179,3 +181,80 @@ def test_a_call_leaves_its_process_as_it_found_it(mode):
         return [name for name, value in state_of_the_process().items() if value != before[name]]
 
     assert on_ranks(1, call) == [[]]
+
+
+def test_a_second_roll_back_does_not_return_to_the_weights_that_the_first_rejected():
+    classifying("two_steps", duration=2).run()
+    reject = at("on_evaluated", dict.fromkeys((4, 6), RollBack("worse")))
+    classifying(duration=6, evaluate_every=2, checkpoint_every=2, callbacks=[reject]).run()
+    assert_weights("run", "two_steps")
+
+
+@pytest.mark.parametrize("handler", ["on_step_done", "on_metrics_logged", "on_evaluated"])
+def test_a_roll_back_rescues_weights_that_are_not_finite_from_any_handler(handler):
+    def spoil(event):
+        if event.step == 4:
+            event.model[0].weight.data.fill_(torch.inf)
+
+    options = {"duration": 6, "log_every": 2, "evaluate_every": 2, "checkpoint_every": 2}
+    classifying("plain", callbacks=[at("on_step_done", {4: RollBack("back")})], **options).run()
+    classifying(callbacks=[calling("on_step_done", spoil), at(handler, {4: RollBack("back")})], **options).run()
+    assert_weights("run", "plain")
+
+
+def test_a_roll_back_passes_over_a_damaged_newest_checkpoint():
+    def damage(event):
+        if event.step == 4:
+            (event.path / "rank-0.safetensors").write_bytes(b"torn")
+
+    classifying("two_steps", duration=2).run()
+    callbacks = [calling("on_checkpoint_saved", damage), at("on_step_done", {5: RollBack("back")})]
+    classifying(duration=5, checkpoint_every=2, evaluate_every=None, callbacks=callbacks).run()
+    assert_weights("run", "two_steps")
+
+
+@pytest.mark.parametrize("evaluate_every", [None, 2])
+@pytest.mark.parametrize("handler", ["on_checkpoint_saved", "on_run_start"])
+def test_a_roll_back_with_a_stop_decides_the_final_weights(handler, evaluate_every):
+    classifying("two_steps", duration=2).run()
+    job = partial(classifying, log_every=2, checkpoint_every=2, checkpoint_keep=None, evaluate_every=evaluate_every)
+    job().run(pause_at=4 if handler == "on_run_start" else 3)
+    best = job(callbacks=[at(handler, {4: [RollBack("back", 2), Stop("enough")]})]).run().best
+    assert_weights("run", "two_steps")
+    assert plain_validation_loss(load_weights("run")) == pytest.approx(best["value"], abs=1e-6)
+
+
+def test_a_save_asked_for_on_resuming_pins_that_checkpoint_and_does_not_rewrite_it():
+    job = partial(classifying, checkpoint_keep=1, evaluate_every=None)
+    job().run(pause_at=3)
+    written = Path("run/checkpoints/step-000003/manifest.json").stat().st_ino
+    job(callbacks=[at("on_run_start", {3: Save("start", keep=True)})]).run()
+    assert saved_steps() == [3, 12]
+    assert Path("run/checkpoints/step-000003/manifest.json").stat().st_ino == written
+
+
+def test_the_same_model_goes_on_from_a_frozen_stage():
+    job = partial(classifying, stages={"head": Stage(4, freeze="0"), "all": Stage(4)})
+    job("whole").run()
+    runner = job(model=network_at_seed_0())
+    runner.run(pause_at=2)
+    runner.run()
+    assert_weights("run", "whole")
+
+
+@pytest.mark.parametrize("finished_scheduler", [False, True])
+def test_the_same_optimizer_and_scheduler_go_on_where_they_paused(finished_scheduler):
+    model = network_at_seed_0()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    halving = partial(torch.optim.lr_scheduler.StepLR, step_size=2, gamma=0.5)
+    scheduler = halving(optimizer) if finished_scheduler else halving
+    runner = classifying(model=model, optimizer=optimizer, scheduler=scheduler, log_every=1)
+    runner.run(pause_at=5)
+    runner.run()
+    assert [row["lr"] for row in rows(having="lr")] == pytest.approx([0.01 / 2 ** (step // 2) for step in range(12)])
+
+
+def test_a_signal_to_one_call_does_not_end_the_next_in_another_thread():
+    assert classifying("first", callbacks=[InterruptAt(2)]).run().status == "interrupted"
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(classifying().run).result().status == "completed"

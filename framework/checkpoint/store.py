@@ -115,6 +115,12 @@ def newest_intact(run_dir: RunDir, world: World) -> Checkpoint | None:
     return None
 
 
+def after_roll_back(checkpoint: Checkpoint, run_dir: RunDir, world: World) -> Checkpoint:
+    """The checkpoint whose weights the run went on with: this one, unless it rolled back right after saving it."""
+    step = checkpoint.shared().get("roll_back")
+    return checkpoint if step is None else open_checkpoint(run_dir.checkpoint(step), world)
+
+
 class CheckpointStore:
     """Writes one checkpoint at a time, on a thread, and then removes those that are no longer needed.
 
@@ -135,6 +141,12 @@ class CheckpointStore:
         """The steps that have a checkpoint, once any save is complete. This is collective."""
         self.wait()  # A save adds one checkpoint and prunes another, and all ranks must see the same ones.
         return self.world.broadcast_from_rank0(self._run_dir.checkpoint_steps)
+
+    def latest_weights_step(self) -> int:
+        """The step of the intact checkpoint whose weights the run last went on with. This is collective."""
+        newest = newest_intact(self._run_dir, self.world)
+        assert newest is not None
+        return after_roll_back(newest, self._run_dir, self.world).step
 
     def set_aside_after(self, step: int) -> None:
         """Rename the checkpoints after the one that the run goes on from, and remove drafts. This is collective."""

@@ -45,6 +45,7 @@ class Interruption:
         finally:
             for number, handler in earlier_handlers.items():
                 signal.signal(number, handler)
+            self.reason = None  # It would otherwise end the next run, if that is in another thread.
 
     @contextmanager
     def at_once(self) -> Iterator[None]:

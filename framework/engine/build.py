@@ -1,10 +1,14 @@
 """What every mode does first: build the model under the seed, put it on the ranks, load weights and make the data."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from framework.checkpoint.reader import Checkpoint
 from framework.core.catalog import Catalog
@@ -19,6 +23,7 @@ from framework.engine.evaluator import Evaluator
 from framework.engine.settings import Settings
 from framework.engine.stages import StageConfig
 from framework.engine.weights import LoadedSource, load_source
+from framework.optim.optimizers import SET_FROM_OUTSIDE
 from framework.optim.precision import DTYPES
 from framework.parallel.parallelize import parallelize
 from framework.parallel.strategy import ParallelStrategy
@@ -115,3 +120,18 @@ def _place_task(task: Task | None, settings: Settings, world: World) -> None:
         )
     if to := getattr(task, "to", None):
         to(world.device, settings.precision.input_dtype)
+
+
+@contextmanager
+def left_as_given(settings: Settings, catalog: Catalog) -> Iterator[None]:
+    """Undo what freezing and schedules do to the caller's objects, which a later call would take for their settings."""
+    with ExitStack() as undo:
+        for entry in catalog:
+            undo.callback(entry.parameter.requires_grad_, entry.parameter.requires_grad)
+        if isinstance(settings.optimizer, Optimizer):
+            for group in settings.optimizer.param_groups:
+                undo.callback(group.update, {key: copy.copy(group[key]) for key in group.keys() & SET_FROM_OUTSIDE})
+        scheduler = getattr(settings.scheduler, "scheduler", settings.scheduler)
+        if isinstance(scheduler, LRScheduler):
+            undo.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
+        yield

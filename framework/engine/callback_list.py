@@ -98,8 +98,8 @@ class CallbackList:
         self._microbatches = microbatches
         self.listening = {kind for kind, every in self._intervals if self._step % every == 0}
         if self.listening:
-            # Reading a count can fail the run. That must happen on all ranks, and some get no microbatch events.
-            _ = self.counters.updates
+            # An event reads the counts, which can fail the run. That must happen also on ranks with no examples.
+            self.counters.sync()
 
     def emit_on_this_rank(self, kind: type[Event], **fields: Any) -> None:
         """Send an event of the current step, if a callback listens. Its directives wait for the gradients."""
@@ -133,7 +133,7 @@ class CallbackList:
             self._send(StepDone, self._describe_step())
             asked = self._gather()
         self.logger.write_notes()
-        self.directives.end_step()
+        self.directives.apply_deferred()
         self.directives.submit(asked)
 
     def _describe_step(self) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """Saving and restoring a run, which to a checkpoint is a mapping of named parts that have a state dict."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any, Protocol
 
 from framework.checkpoint.reader import Checkpoint
 from framework.checkpoint.store import CheckpointStore, State
 from framework.core.catalog import Catalog
-from framework.core.directives import Actions
 from framework.metrics.totals import Totals
 
 
@@ -66,15 +65,19 @@ class Checkpointer:
         self._catalog = catalog
         self._pins: dict[str, int] = {}  # for each callback, the step that it holds on to
 
-    def save(self, step: int, parts: Parts, actions: Actions, best_step: int | None) -> None:
+    def pin(self, step: int, callbacks: Iterable[str]) -> None:
+        """Have these callbacks hold on to this step's checkpoint, in place of any other."""
+        self._pins |= dict.fromkeys(callbacks, step)
+
+    def save(self, step: int, parts: Parts, *, best_step: int | None, roll_back: int | None) -> None:
         """Copy the parts' state, and write it while training goes on. This is collective."""
-        self._pins |= dict.fromkeys(actions.pin_for, step)
         self.saved_step = step
-        self.roll_back_after = actions.roll_back
+        self.roll_back_after = roll_back
         pins = sorted(self._pins.values())
-        if actions.roll_back is not None:
-            pins.append(actions.roll_back)
         trained = [entry.name for entry in self._catalog if entry.group]
+        if roll_back is not None:
+            pins.append(roll_back)
+            trained = []  # No run goes on from these weights, so they need not be finite.
         self._store.save(step, _pack(parts), pins=pins, best_step=best_step, must_be_finite=trained)
 
     def restore(self, checkpoint: Checkpoint, parts: Parts) -> None:

@@ -91,7 +91,7 @@ class Counters:
         self.examples += examples
         self.seconds["data"] += fetch_seconds
         if len(self._unread) >= _MOST_UNREAD:
-            self._sync()
+            self.sync()
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
@@ -103,61 +103,61 @@ class Counters:
     @property
     def updates(self) -> int:
         """The updates that were applied."""
-        self._sync()
+        self.sync()
         return self._updates
 
     @property
     def skipped(self) -> int:
         """The updates that were skipped."""
-        self._sync()
+        self.sync()
         return self._skipped
 
     @property
     def tokens(self) -> float:
         """The sum of the steps' loss weights."""
-        self._sync()
+        self.sync()
         return self._tokens
 
     @property
     def non_finite(self) -> int:
         """The non-finite gradients since the last applied update."""
-        self._sync()
+        self.sync()
         return self._non_finite
 
     @property
     def schedule_clock(self) -> float:
         """How far applied updates have moved this stage's learning-rate schedule."""
-        self._sync()
+        self.sync()
         return self._schedule_clock
 
     @property
     def last_step(self) -> StepSummary:
         """What the most recent step did."""
-        self._sync()
+        self.sync()
         return self._last_step
 
     def set_schedule_clock(self, position: float) -> None:
         """Move the schedule's clock, for a new stage or a resume."""
-        self._sync()
+        self.sync()
         self._schedule_clock = position
 
     def forgive_non_finite(self) -> None:
         """Start the count towards `max_non_finite` again, after a roll-back."""
-        self._sync()
+        self.sync()
         self._non_finite = 0
 
     def take_training_metrics(self, world: World) -> dict[str, float]:
         """The `train/` metrics of the updates applied since the last call, over all ranks. This is collective."""
-        self._sync()
+        self.sync()
         return self._totals.reduce(world).values("train")
 
     def give_up_waiting(self) -> None:
         """After a failure, count what can be read at once. A GPU may be waiting for a rank that is gone."""
         self._unread = [update for update in self._unread if update.grad_norm.is_cpu]
         with suppress(RunError):
-            self._sync()
+            self.sync()
 
-    def _sync(self) -> None:
+    def sync(self) -> None:
         """Read the waiting updates from the device, all at once, and count them."""
         if not self._unread:
             return

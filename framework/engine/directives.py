@@ -2,10 +2,11 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
+from framework.checkpoint.store import CheckpointStore
 from framework.core.catalog import Catalog, ParameterInfo
 from framework.core.directives import (
     RUN_KEYS,
@@ -68,13 +69,13 @@ class Directives:
     hyperparameters: LiveHyperparameters
     catalog: Catalog
     counters: Counters
-    checkpoint_steps: Callable[[], list[int]]  # This is collective.
+    store: CheckpointStore
     purpose: str  # It stands for what the run was asked to do. A saved stop holds only while it stays the same.
 
     def __post_init__(self) -> None:
         self.pending: Actions | None = None  # what the loop is to do after this step, if anything was asked
         self.stop_reason: str | None = None  # why the run is to end early
-        self._after_step: list[Asked] = []  # changes that cannot be made in the middle of a step
+        self._deferred: list[Asked] = []  # changes that cannot be made in the middle of a step
         self._logged = 0
 
     def drain(self) -> Actions:
@@ -109,17 +110,17 @@ class Directives:
                 case DropGradients(patterns):
                     update |= UpdateDirectives(dropped=frozenset(self.catalog.select(patterns)))
                 case Set(key) if key in RUN_KEYS:
-                    self._after_step.append(asked)
+                    self._deferred.append(asked)
                 case directive:
                     self._apply(asked)
                     update |= UpdateDirectives(changed_hyperparameters=isinstance(directive, Set))
             self._log(asked, self.counters.step + 1)
         return update
 
-    def end_step(self) -> None:
+    def apply_deferred(self) -> None:
         """Make the changes that had to wait for the end of the step, such as that of the batch size."""
-        while self._after_step:
-            self._apply(self._after_step.pop(0))
+        while self._deferred:
+            self._apply(self._deferred.pop(0))
 
     def _apply(self, asked: Asked) -> None:
         actions = Actions()
@@ -133,7 +134,7 @@ class Directives:
             case Save(keep=keep):
                 actions = Actions(save=True, pin_for=(asked.name,) if keep else ())
             case RollBack(step=step):
-                actions = Actions(roll_back=max(self.checkpoint_steps()) if step is None else step)
+                actions = Actions(roll_back=self.store.latest_weights_step() if step is None else step)
             case unknown:
                 raise RunError(f"{asked.name} returned {unknown!r}, which the loop does not know.")
         self.add(actions)
@@ -168,7 +169,7 @@ class Directives:
             case DropGradients(patterns):
                 self.catalog.select(patterns)
             case RollBack(step=step):
-                kept = self.checkpoint_steps()
+                kept = self.store.steps()
                 if not kept or (step is not None and step not in kept):
                     raise ConfigError(f"There is no such checkpoint. Those kept are of the steps {kept}.")
                 return {"rolling back": step}

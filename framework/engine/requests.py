@@ -86,8 +86,8 @@ class Requests:
     def _timers_due(self) -> set[str]:
         return {name for name, due_at in self._due_at.items() if time.monotonic() >= due_at}
 
-    def catch_up(self) -> None:
-        """Apply what is fixed to a step that the run has reached: the journal's requests, and a pause."""
+    def apply_scheduled(self) -> None:
+        """Apply what was fixed beforehand to a step that the run has reached: the journal's requests, and a pause."""
         step = self.counters.step
         while self._to_repeat and self._to_repeat[0]["step"] <= step:
             request = self._to_repeat.pop(0)
@@ -105,7 +105,7 @@ class Requests:
         Args:
             pending: Whether `check_locally` was true on any rank during the step.
         """
-        self.catch_up()
+        self.apply_scheduled()
         # A single process has no one to agree with, so it checks at the last moment.
         if pending or (self.world.size == 1 and self.check_locally()):
             self._exchange()
@@ -121,9 +121,8 @@ class Requests:
         self.interrupted = next((each.interruption for each in reports if each.interruption), self.interrupted)
         if any(report.save_failed for report in reports):
             self.store.wait()  # This raises the save's error.
-        for report in reports:
-            for request in report.control_requests:
-                self._serve(request)
+        for request in reports[0].control_requests:
+            self._serve(request)
         due = {name for report in reports for name in report.timers_due}
         for name in due:
             self._due_at[name] = time.monotonic() + self.timers[name]

@@ -74,8 +74,8 @@ class Session:
         """Close the trackers, write the result and show it. This is collective."""
 
         def record() -> Result:
-            if self._sources:
-                self._sources.logger.close(status)
+            assert self._sources is not None
+            self._sources.logger.close(status)
             result = self._result(status, reason, weights)
             self.run_dir.write_result(result)
             return result

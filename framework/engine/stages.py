@@ -132,7 +132,7 @@ class Stages:
         """The seed of a stage's data order, which depends on the stage in which the run turned to that data."""
         first = self._first_with_same_data(number)
         if first == 0 and self.configs[-1].data is self.configs[0].data:
-            # A run that returns to its first data at the end has one order for both, and its checkpoints rely on it.
+            # Checkpoints of format 1 count their cursor in this order: that of the run's return to its first data.
             first = self._first_with_same_data(len(self.configs) - 1)
         return derive_seed(self.seed, "stage", first) if first else self.seed
 

@@ -11,7 +11,7 @@ from torch import nn
 from framework.checkpoint import manifest
 from framework.checkpoint.keys import map_keys, select
 from framework.checkpoint.reader import Checkpoint
-from framework.checkpoint.store import newest_intact, open_checkpoint
+from framework.checkpoint.store import after_roll_back, newest_intact, open_checkpoint
 from framework.checkpoint.weights import ModelState, export, locate, read_weights
 from framework.core.errors import ConfigError, DamagedFileError, require, require_choice
 from framework.core.files import new_directory
@@ -66,12 +66,6 @@ def choose_checkpoint(run_dir: RunDir, use: str, world: World) -> tuple[Checkpoi
             log.warning("The best checkpoint cannot be used, so the last one is. %s", error)
             description += ", because the best is damaged"
     return after_roll_back(last, run_dir, world), description
-
-
-def after_roll_back(checkpoint: Checkpoint, run_dir: RunDir, world: World) -> Checkpoint:
-    """The checkpoint whose weights the run went on with: this one, unless it rolled back right after saving it."""
-    step = checkpoint.shared().get("roll_back")
-    return checkpoint if step is None else open_checkpoint(run_dir.checkpoint(step), world)
 
 
 def load_source(model: nn.Module, settings: Settings, world: World, run_dir: RunDir) -> LoadedSource:

@@ -59,7 +59,7 @@ class LearningRates:
             self.driver = SchedulerDriver(self.schedule, optimizers.members, objective)
         self.scales = [1.0] * len(optimizers.groups)
         self.pace = 1.0
-        self.current: Sequence[Any] = (0,)
+        self.current: Sequence[Any] = (0,) * len(optimizers.groups)
         self._groups = optimizers.groups
         self._timeline = timeline
         self._clock = clock

@@ -27,8 +27,8 @@ _FUSED_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 _AMSGRAD_STATE = (*_ADAM_STATE, "max_exp_avg_sq")
 # The config, a torch scheduler or a live change decides these settings, so a checkpoint must not.
-_SET_FROM_OUTSIDE = {"lr", "initial_lr", "max_lr", "min_lr", "weight_decay", "betas", "eps"}
-_SET_FROM_OUTSIDE |= {"momentum", "base_momentum", "max_momentum"}
+SET_FROM_OUTSIDE = {"lr", "initial_lr", "max_lr", "min_lr", "weight_decay", "betas", "eps"}
+SET_FROM_OUTSIDE |= {"momentum", "base_momentum", "max_momentum"}
 
 
 @dataclass
@@ -122,7 +122,7 @@ class Optimizers:
             group.name: {
                 key: value
                 for key, value in _own_settings(group).items()
-                if key not in _SET_FROM_OUTSIDE and _may_have_changed(value, initial.get(key))
+                if key not in SET_FROM_OUTSIDE and _may_have_changed(value, initial.get(key))
             }
             for group, initial in zip(self.groups, self.initial)
         }
