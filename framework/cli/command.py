@@ -135,7 +135,7 @@ def _show_finished(job: Job, result: Result) -> None:
 
 
 def _start(job: Job, master: DictConfig, is_new: bool) -> int | Failure:
-    """Validate the job and run it. torch is loaded only here, where it is clear that there is work to do."""
+    """Validate the job and run it. torch is loaded only now that there is work to do."""
     with without_collection():
         from framework.config.instantiate import validate
         from framework.launch.execute import execute, launched_ranks

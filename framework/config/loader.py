@@ -6,6 +6,7 @@ targets and phases their own rules, and costs a sweep about a millisecond a job.
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,11 @@ from omegaconf.errors import OmegaConfBaseException
 from framework.compat.hydra import HydraNodeLoader
 from framework.config import CONF
 from framework.config.experiments import EXPERIMENT, ExperimentSource, Lineage, experiment_folders, read_lineage
-from framework.config.layers import Layer, merge_layers, with_stored_config
 from framework.config.overrides import parse, value_of
 from framework.config.resolve import register_samplers
-from framework.config.schema import base_config
+from framework.config.schema import NAMED_GROUPS, base_config
 from framework.config.stored import config_of_source, config_to_resume, refuse_folder_of_runs
-from framework.config.tree import BASE_CONFIG, ConfigTree, get
+from framework.config.tree import BASE_CONFIG, STORED_CONFIG, ConfigTree, Key, get, leaves
 from framework.core.errors import ConfigError, require, suggest
 
 # The options that come with a plugin, and the extra of this package that installs it.
@@ -36,15 +36,20 @@ _EXTRAS = {
 }
 
 
+@dataclass(frozen=True)
+class Layer:
+    """The content of one config file, placed in its package."""
+
+    group: str  # such as optimizer or experiment; empty for the base and the primary config
+    option: str
+    origin: str  # what error messages call it
+    content: Mapping[str, Any]
+
+
 class ConfigLoader(HydraNodeLoader):
     """Composes configs from overrides, for the framework's own commands and for Hydra's flags and plugins.
 
     Throughout, `lines` are overrides as they were typed, such as `optimizer.lr=0.1`.
-
-    Args:
-        name: The primary config, from `--config-name`.
-        config_path: A folder to use in place of conf/, from `--config-path`.
-        config_dir: A further folder of options, from `--config-dir`.
     """
 
     def __init__(self, name: str = "config", config_path: str | None = None, config_dir: str | None = None):
@@ -72,11 +77,11 @@ class ConfigLoader(HydraNodeLoader):
             layers, choices = self._read_layers(for_hydra)
         chosen_groups = {parse(line).key_or_group for line in for_hydra}
         if stored is not None:
-            layers = with_stored_config(layers, chosen_groups, stored)
+            layers = _with_stored_config(layers, chosen_groups, stored)
             if isinstance(stored.get("source"), list) and value_of(assignments, "resume") is None:
                 # The typed source is already the last entry of that list.
                 assignments = [each for each in assignments if each.key_or_group != "source" or each.is_delete()]
-        tree = merge_layers(layers, chosen_groups, self._lineage)
+        tree = _merge_layers(layers, chosen_groups, self._lineage)
         experiment = choices.get(EXPERIMENT) if stored is None else stored.get(EXPERIMENT)
         tree.root = {EXPERIMENT: experiment} | tree.root
         # A new `_target_` drops its node's other keys, so it must come before the overrides that set them.
@@ -234,3 +239,57 @@ class ConfigLoader(HydraNodeLoader):
             )
         known = self.repository.get_group_options(group)
         return f"{group or 'The config'} has no option {option}. {suggest(option, known)}"
+
+
+def _merge_layers(layers: Sequence[Layer], chosen_groups: set[str], lineage: Lineage) -> ConfigTree:
+    """Merge the layers, so that later ones win. `chosen_groups` are those in which the command line chooses an option.
+
+    An experiment comes after the options, so that it can tune them. But an option may be chosen later than an
+    experiment was written: on the command line, or by an experiment that extends it. That choice must hold.
+    """
+    tree = ConfigTree()
+    for layer in layers:
+        if layer.group != EXPERIMENT:
+            tree.merge(layer.content, layer.origin)
+            continue
+        names = list(lineage)
+        descendants = names[names.index(layer.option) + 1 :] if layer.option in lineage else []
+        chosen_later = chosen_groups | {group for name in descendants for group in lineage[name]}
+        content = _without_deselected(layer.content, tree, chosen_later & NAMED_GROUPS)
+        tree.merge(content, layer.origin, protected=_target_nodes(layers, chosen_later))
+    return tree
+
+
+def _with_stored_config(layers: Sequence[Layer], chosen_groups: set[str], stored: Mapping[str, Any]) -> list[Layer]:
+    """Put a run's stored config in the place of the experiment and of the options that are only defaults."""
+    content = {key: value for key, value in stored.items() if key not in chosen_groups & NAMED_GROUPS}
+    kept = [layer for layer in layers if not layer.group or layer.group in chosen_groups]
+    return [
+        *(layer for layer in kept if layer.group != "debug"),
+        Layer(EXPERIMENT, "", STORED_CONFIG, content),
+        *(layer for layer in kept if layer.group == "debug"),  # These are meant to override the experiment.
+    ]
+
+
+def _target_nodes(layers: Sequence[Layer], groups: set[str]) -> set[Key]:
+    """The nodes to which the options of these groups give a `_target_`."""
+    options = [layer for layer in layers if layer.group in groups and layer.group != EXPERIMENT]
+    return {key[:-1] for option in options for key, _ in leaves(option.content) if key[-1] == "_target_"}
+
+
+def _without_deselected(content: Mapping[str, Any], tree: ConfigTree, groups: set[str]) -> dict[str, Any]:
+    """Leave out an experiment's settings for the trackers or callbacks that a later choice in `groups` left out."""
+    content = dict(content)
+    for group in groups:
+        entries = content.get(group)
+        if isinstance(entries, dict):
+            selected = tree.root.get(group) or {}
+            content[group] = {
+                name: entry for name, entry in entries.items() if name in selected or not _is_selectable(group, name)
+            }
+    return content
+
+
+def _is_selectable(group: str, name: str) -> bool:
+    """A choice of trackers replaces all of them. A callback of the experiment's own is no option, so it stays."""
+    return group == "tracker" or (CONF / group / f"{name}.yaml").exists()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -12,6 +12,7 @@ from hydra.errors import HydraException
 from framework.config import CONF
 from framework.core.errors import ConfigError
 
+_PARSER = OverridesParser.create()
 _PATH_KEYS = ("resume", "source", "hydra.run.dir", "hydra.sweep.dir")
 
 
@@ -21,7 +22,7 @@ def parse(line: str) -> Override:
     causes = []
     for spelling in _spellings(line):
         try:
-            return _parser().parse_overrides([spelling])[0]
+            return _PARSER.parse_overrides([spelling])[0]
         except HydraException as error:
             message = str(error).splitlines()
             if message[0].startswith("Error parsing override") or "while evaluating" in str(error):
@@ -61,8 +62,3 @@ def _spellings(line: str) -> list[str]:
     if is_one_path and value != "null":
         return [f"{key}={quoted(value)}"]
     return [as_typed, f"{key}={','.join(map(quoted, value.split(',')))}"]
-
-
-@cache
-def _parser() -> OverridesParser:
-    return OverridesParser.create()

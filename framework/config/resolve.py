@@ -28,8 +28,6 @@ from framework.config.tree import Key, dotted, leaves
 from framework.core import secrets
 from framework.core.errors import ConfigError, require
 
-HydraLookup = Callable[[str], Any]  # gives the value of `${hydra:PATH}`
-
 
 def _draw(node: Node, root: DictConfig) -> float:
     """A number from 0 to 1 that depends on `sweep.seed`, `trial` and the node's key, and on nothing else."""
@@ -86,7 +84,7 @@ def register_samplers() -> None:
             OmegaConf.register_new_resolver(name, sampler)
 
 
-def for_storing(config: Mapping[str, Any], hydra: HydraLookup) -> dict[str, Any]:
+def for_storing(config: Mapping[str, Any], hydra: Callable[[str], Any]) -> dict[str, Any]:
     """The config as config.yaml holds it. The run's directory is left unresolved, because it may be moved."""
     keys = [
         key
@@ -121,7 +119,7 @@ def references(config: Mapping[str, Any]) -> set[str]:
 class _Outside:
     """The resolvers that read from outside the config. What they may not read is withheld."""
 
-    hydra: HydraLookup | None
+    hydra: Callable[[str], Any] | None  # gives the value of `${hydra:PATH}`
     environment_allowed: bool
     withheld: bool = False  # An exception alone cannot say so, because OmegaConf wraps or swallows it.
 

@@ -55,15 +55,15 @@ class GeneratorDataset:
         return self.generate()
 
 
+@dataclass
 class Instantiator:
     """Turns the nodes of a job's resolved config into objects. Each method takes a node and its key in the config.
 
     With `validating`, every node is checked, but a `Placeholder` is returned for whatever may be slow to make.
     """
 
-    def __init__(self, job: Job, *, validating: bool):
-        self.job = job
-        self.validating = validating
+    job: Job
+    validating: bool
 
     def instantiate(self, node: Any, key: Key, *, as_function: bool = False) -> Any:
         """Call the target of a node, which must have one.

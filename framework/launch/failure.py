@@ -4,7 +4,6 @@ import time
 import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import TracebackType
 
 from framework.config import PACKAGE
 from framework.core.errors import EXIT_STATUS, ConfigError, PeerError, RunError, describe_error
@@ -53,11 +52,10 @@ class Failure:
 def _traceback_from_user_code(error: BaseException) -> str:
     """Format the traceback from where it enters the user's code, or all of it if it never does."""
     entry = error.__traceback__
-    while entry and _is_in_framework(entry):
+    while entry and _is_in_framework(Path(entry.tb_frame.f_code.co_filename)):
         entry = entry.tb_next
     return "".join(traceback.format_exception(type(error), error, entry or error.__traceback__))
 
 
-def _is_in_framework(entry: TracebackType) -> bool:
-    file = Path(entry.tb_frame.f_code.co_filename)
+def _is_in_framework(file: Path) -> bool:
     return file.is_relative_to(PACKAGE) and not file.is_relative_to(PACKAGE / "experiments")

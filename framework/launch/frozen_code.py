@@ -35,12 +35,9 @@ def copy_code(root: Path, copies: Path) -> None:
 
 def edited_files(root: Path, copies: Path) -> list[str]:
     """List the files that have been changed or deleted since they were copied."""
-    edited = []
-    for copy in copies.rglob("*.py"):
-        path = copy.relative_to(copies)
-        if not ((root / path).is_file() and filecmp.cmp(root / path, copy, shallow=False)):
-            edited.append(str(path))
-    return sorted(edited)
+    paths = [str(copy.relative_to(copies)) for copy in copies.rglob("*.py")]
+    _, changed, deleted = filecmp.cmpfiles(root, copies, paths, shallow=False)
+    return sorted(changed + deleted)
 
 
 def _source_files(root: Path) -> Iterator[Path]:

@@ -164,11 +164,8 @@ class RunDir(_Directory):
         A finished result and a damaged file are never replaced. If nothing can be stored, because the disk is full
         or another start holds the lock, the returned result still has this status and reason.
 
-        Args:
-            status: `failed` or `interrupted`.
-            reason: Why the run ended.
-            trace: A traceback for run.log.
-            unless: The statuses that fit what was seen. The run's own result stands if it has one of them.
+        `status` is `failed` or `interrupted`, and `trace` goes to run.log. `unless` lists the statuses that fit what
+        was seen: the run's own result stands if it has one of them.
         """
         found = self.outcome()
         if found.finished or found.status in unless or (found.status, found.reason) == (status, reason):
