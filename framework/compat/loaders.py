@@ -1,21 +1,17 @@
 """What torch's and torchdata's loaders keep private about their workers, and Hugging Face about its streams."""
 
 import copy
-from multiprocessing.process import BaseProcess
+from operator import attrgetter, methodcaller
 from typing import Any
 
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import signal_handling, worker
 
+# Returns the worker processes behind a loader's iterator.
+worker_processes = attrgetter("_workers")
 
-def worker_processes(iterator: Any) -> list[BaseProcess]:
-    """Return the worker processes behind a loader's iterator."""
-    return list(iterator._workers)
-
-
-def shut_down_workers(iterator: Any) -> None:
-    """Ask the workers to end. The public way is to drop the iterator, which a traceback or a cycle may still hold."""
-    iterator._shutdown_workers()
+# Asks an iterator's workers to end. The public way is to drop it, but a traceback or a cycle may still hold it.
+shut_down_workers = methodcaller("_shutdown_workers")
 
 
 def watch_workers(iterator: Any) -> None:

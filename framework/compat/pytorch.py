@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: F401
 run_backward = partial(_engine_run_backward, allow_unreachable=True, accumulate_grad=True)
 
 # Each is one operation on a list of tensors. torch's optimizers are built on these, but they have no public names.
+foreach_copy_ = torch._foreach_copy_
 foreach_div_ = torch._foreach_div_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_norm = torch._foreach_norm
@@ -53,7 +54,9 @@ saved_total_weight = attrgetter("_saved_total_weight")
 # `vector_to_parameters` loop in Python, and the latter rebinds the tensors instead of filling them.
 flatten_dense_tensors = torch._utils._flatten_dense_tensors
 unflatten_dense_tensors = torch._utils._unflatten_dense_tensors
-foreach_copy_ = torch._foreach_copy_
+
+# Returns whether an operation that a dispatch mode sees writes to an argument, which only its schema says.
+mutates_arguments = attrgetter("_schema.is_mutable")
 
 
 def loss_reduction(node: Node | None) -> str | None:
@@ -147,11 +150,6 @@ class EagerDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # To hide the mode from the compiler, torch would import the compiler.
-
-
-def mutates_arguments(operation: Any) -> bool:
-    """Return whether an operation that a dispatch mode sees writes to an argument, which only its schema says."""
-    return bool(operation._schema.is_mutable)
 
 
 def is_view(tensor: Tensor) -> bool:

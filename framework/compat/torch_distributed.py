@@ -48,14 +48,14 @@ def forget_mesh_groups(mesh: DeviceMesh, groups: list[dist.ProcessGroup]) -> Non
         clear_native_cache()
 
 
-def before_fsdp_reduces(module: nn.Module, hook: Callable[[dict[nn.Parameter, nn.Parameter]], None]) -> None:
+def before_fsdp_reduces(module: Any, hook: Callable[[dict[nn.Parameter, nn.Parameter]], None]) -> None:
     """Call `hook` each time that FSDP is about to reduce the gradients of a module given to `fully_shard`.
 
     The hook gets a mapping from each sharded parameter to its gathered copy, which holds this rank's gradient.
     FSDP has no hook at that moment, and no public way to reach the gathered copies.
     """
-    group = _fsdp_parameter_group(module)
-    if group is None:
+    group = module._get_fsdp_state()._fsdp_param_group
+    if group is None:  # FSDP shards none of the module's parameters.
         return
     post_backward = group.post_backward
 
@@ -67,17 +67,12 @@ def before_fsdp_reduces(module: nn.Module, hook: Callable[[dict[nn.Parameter, nn
     group.post_backward = hooked
 
 
-def refresh_fsdp_requires_grad(module: nn.Module) -> None:
+def refresh_fsdp_requires_grad(module: Any) -> None:
     """Tell FSDP which of the module's parameters are trainable. By itself it looks only at its first forward pass."""
-    group = _fsdp_parameter_group(module)
-    if group is None:
+    group = module._get_fsdp_state()._fsdp_param_group
+    if group is None:  # FSDP shards none of the module's parameters.
         return
     group._init_mp_dtypes()
     for each in group.fsdp_params:
         if hasattr(each, "_unsharded_param"):
             each._unsharded_param.requires_grad_(each.sharded_param.requires_grad)
-
-
-def _fsdp_parameter_group(module: Any) -> Any:
-    """Return FSDP's record of the module's parameters, or None if it shards none of them."""
-    return module._get_fsdp_state()._fsdp_param_group

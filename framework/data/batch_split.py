@@ -146,5 +146,4 @@ def split_batch(
     """Divide a global batch among ranks and microbatches. A pipeline needs `min_microbatches` in every step."""
     share = math.ceil(batch_size / ranks)
     count = max(min(accumulation.microbatches(share), share), min_microbatches)
-    largest = getattr(accumulation, "size", None)
-    return BatchSplit(batch_size, count, rank, ranks, largest, min_microbatches > 0)
+    return BatchSplit(batch_size, count, rank, ranks, getattr(accumulation, "size", None), min_microbatches > 0)

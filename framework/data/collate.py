@@ -45,7 +45,9 @@ class Pad:
 
     def __call__(self, examples: list[Any]) -> Any:
         if self.mask:
-            examples = [{**example, self.mask: _full_mask(example)} for example in examples]
+            firsts = [next(filter(_is_sequence, example.values())) for example in examples]
+            masks = [torch.ones(len(sequence), dtype=torch.bool) for sequence in firsts]
+            examples = [{**example, self.mask: mask} for example, mask in zip(examples, masks)]
         first = examples[0]
         ends_with_target = isinstance(first, tuple | list) and len(first) > 1 and not _is_sequence(first)
         target = len(first) - 1 if ends_with_target else "labels"
@@ -129,8 +131,3 @@ def _is_sequence(value: Any) -> bool:
     if isinstance(value, Tensor | np.ndarray):
         return value.ndim > 0
     return isinstance(value, list) and (not value or isinstance(value[0], int | float) or type(value[0]) is list)
-
-
-def _full_mask(example: Mapping[str, Any]) -> Tensor:
-    first_sequence = next(filter(_is_sequence, example.values()))
-    return torch.ones(len(first_sequence), dtype=torch.bool)

@@ -41,16 +41,13 @@ class _StepPlan:
 
     epoch: int
     indices: list[np.ndarray]  # for each microbatch
-    parts: Sequence[slice | np.ndarray | None]  # each microbatch's place in the global batch, or None for a filler
+    fillers: list[bool]  # for each microbatch
     size: int
     last: bool
 
     def assemble(self, batches: list[Any]) -> StepBatch:
         """Return the step, given the batch that was read for each microbatch."""
-        microbatches = [
-            Microbatch(batch, len(indices), part is None)
-            for batch, indices, part in zip(batches, self.indices, self.parts)
-        ]
+        microbatches = list(map(Microbatch, batches, map(len, self.indices), self.fillers))
         return StepBatch(microbatches, self.size, self.last)
 
 
@@ -105,7 +102,7 @@ class IndexedSource:
                 parts = split.slices(len(indices))
             mine = [indices[filler if part is None else part] for part in parts]
             last = self.length - stop < smallest_batch
-            yield _StepPlan(epoch, mine, parts, len(indices), last)
+            yield _StepPlan(epoch, mine, [part is None for part in parts], len(indices), last)
             cursor = stop
             if last:
                 if once:
@@ -127,16 +124,14 @@ class IndexSampler:
     def __init__(self, dataset: Any, data: Data, seed: int, sizes: _Sizes | None):
         self._dataset = dataset
         self._length = len(dataset)
+        self._data = data
         self._seed = seed
-        self._shuffle = data.shuffle
-        self._batch_size = data.batch_size
         self._sizes = sizes if data.group_by_length else None
         self._block_size = data.group_by_length * data.batch_size or _BLOCK
         self._block = np.empty(0, np.int64)
         self._block_key: tuple[int, int] | None = None  # the epoch and the number of the block that is held
 
     def indices(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        """Return the indices at the positions from `start` up to `stop`."""
         number, offset = divmod(start, self._block_size)
         if self._block_key != (epoch, number):
             self._block = self._compute_block(epoch, number)
@@ -151,16 +146,16 @@ class IndexSampler:
     def _compute_block(self, epoch: int, number: int) -> np.ndarray:
         positions = np.arange(number * self._block_size, min((number + 1) * self._block_size, self._length))
         if hasattr(self._dataset, "indices_at"):  # A mixture has an order of its own.
-            indices = self._dataset.indices_at(epoch * self._length + positions, self._seed, self._shuffle)
-        elif self._shuffle:
+            indices = self._dataset.indices_at(epoch * self._length + positions, self._seed, self._data.shuffle)
+        elif self._data.shuffle:
             indices = permute(positions, self._length, derive_seed(self._seed, epoch))
         else:
             indices = positions
-        count = len(indices) // self._batch_size
+        count = len(indices) // self._data.batch_size
         if self._sizes is None or not count:
             return indices
         # Make full batches of similar sizes, in a random order. A short batch stays at the end of the epoch.
-        full, short = np.split(indices, [count * self._batch_size])
+        full, short = np.split(indices, [count * self._data.batch_size])
         batches = full[np.argsort(self._sizes(full.tolist()), kind="stable")].reshape(count, -1)
         order = permute(np.arange(count), count, derive_seed(self._seed, epoch, number))
         return np.concatenate([batches[order].ravel(), short])

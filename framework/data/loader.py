@@ -58,19 +58,14 @@ class TrainLoader:
     """Hands out the training batches, and owns the position in the data.
 
     The position moves only in `advance`, so a step that fails leaves it where the last completed step ended.
-
-    Attributes:
-        epoch: The passes completed over the data.
-        cursor: The examples consumed in the current pass.
-        split: How a full batch is divided among ranks and microbatches.
     """
 
     def __init__(self, data: Data, split: BatchSplit, seed: int, world: World):
         self.data = data
         self.split = split
         self.source = open_source(data.training_set(), data, seed, "data.train", world)
-        self.epoch = 0
-        self.cursor = 0
+        self.epoch = 0  # the passes completed over the data
+        self.cursor = 0  # the examples consumed in the current pass
         self._stream_state: bytes | None = None  # a stream's pickled state at that position
         self._batches: Batches | None = None
 
@@ -86,10 +81,7 @@ class TrainLoader:
         return self._batches
 
     def fetch(self) -> StepBatch | Exception:
-        """The next batch, or the error that reading it raised.
-
-        The error is returned, because the step must still tell the other ranks of it.
-        """
+        """Return the next batch. An error is returned too, because the step must still tell the other ranks of it."""
         try:
             return next(self._batches or self.open())
         except Exception as error:

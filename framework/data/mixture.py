@@ -46,9 +46,7 @@ def mix(sources: Mapping[str, Any], weights: Mapping[str, float] | None = None) 
     if not streams:
         return IndexedMixture(list(sources.values()), cycle)
     members = [source if name in streams else _ShuffledStream(source) for name, source in sources.items()]
-    if all(map(is_stateful, members)):
-        return StatefulMixture(members, cycle)
-    return StreamMixture(members, cycle)
+    return StatefulMixture(members, cycle) if all(map(is_stateful, members)) else StreamMixture(members, cycle)
 
 
 def _cycle(weights: Sequence[float]) -> np.ndarray:
@@ -83,9 +81,8 @@ class IndexedMixture(ConcatDataset[Any]):
             passes, within = np.divmod(drawn_before, len(source))
             if shuffle:
                 for each in np.unique(passes).tolist():
-                    within[passes == each] = permute(
-                        within[passes == each], len(source), derive_seed(seed, number, each)
-                    )
+                    in_pass = passes == each
+                    within[in_pass] = permute(within[in_pass], len(source), derive_seed(seed, number, each))
             indices[mine] = self._starts[number] + within
         return indices
 

@@ -30,7 +30,6 @@ from framework.data.workers import open_loader
 from framework.distributed.world import World
 
 _REPLAYED_AT_ONCE = 1024  # examples
-
 T = TypeVar("T")
 _Epoch = Generator[StepBatch, None, bool]  # It returns whether the epoch had any step.
 
@@ -61,12 +60,11 @@ class StreamReader:
         self._stateful = is_stateful(stream)
         self._examples: Iterator[Any] | None = None
         reseed(seed)
+        self._random_state = random_state()
         if state and self._stateful:
             stream.load_state_dict(copy.deepcopy(state["stream"]))
             self._random_state = state["random"]
             self.position = state["position"]
-        else:
-            self._random_state = random_state()
         while state and self.position < state["position"]:
             if not self.take(min(_REPLAYED_AT_ONCE, state["position"] - self.position)):
                 break
@@ -297,18 +295,14 @@ class StreamSource:
                     return False
                 microbatches = [Microbatch(*each) for each in step.microbatches] if step else []
                 if not all(supply.size for supply in supplies):
-                    filler = self._borrow_filler(microbatches)
-                    microbatches = microbatches or [replace(filler) for _ in range(split.microbatches)]
+                    # The ranks that have run out borrow their fillers from the first rank that has not.
+                    lent, *_ = next(offer for offer in self._world.all_gather_object(microbatches[:1]) if offer)
+                    microbatches = microbatches or [replace(lent, filler=True) for _ in range(split.microbatches)]
                 last = not any(supply.has_more for supply in supplies)
                 yield StepBatch(microbatches, size, last, state_after)
                 if last:
                     return True
                 step = following
-
-    def _borrow_filler(self, own: list[Microbatch]) -> Microbatch:
-        """Return a filler for the ranks that have run out, from the first rank that has not. Collective."""
-        offers = self._world.all_gather_object(own[0] if own else None)
-        return replace(next(offer for offer in offers if offer), filler=True)
 
     @contextmanager
     def _open(self, shard: Any, state: Any = None) -> Iterator[tuple[StatefulDataLoader, Iterator[LoadedStep]]]:

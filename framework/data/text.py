@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import torch
@@ -81,7 +81,7 @@ class Text(Windows):
         ids, present = _encode(_find_files(path), unit)
         self.vocabulary = present
         if vocabulary and unit != "byte":
-            self.vocabulary = _encode(_find_files(vocabulary, "data.vocabulary"), unit).vocabulary
+            _, self.vocabulary = _encode(_find_files(vocabulary, "data.vocabulary"), unit)
         if present != self.vocabulary:
             unknown = "".join(sorted(set(present) - set(self.vocabulary)))
             require(not unknown, f"{path} has characters that data.vocabulary ({vocabulary}) lacks: {unknown[:40]!r}.")
@@ -127,7 +127,8 @@ def vocabulary_size(path: Paths, unit: Unit = "character") -> int:
         path: A file, a folder of .txt files, a pattern, or a list of those.
         unit: Whether a token is a character or a byte.
     """
-    return len(_encode(_find_files(path), unit).vocabulary)
+    _, vocabulary = _encode(_find_files(path), unit)
+    return len(vocabulary)
 
 
 def characters(datas: Iterable[Data]) -> str | None:
@@ -136,11 +137,6 @@ def characters(datas: Iterable[Data]) -> str | None:
     found = {"".join(dataset.vocabulary) for dataset in datasets if isinstance(dataset, Text)}
     require(len(found) < 2, "The run's texts number their characters differently. Give all one data.vocabulary.")
     return found.pop() if found else None
-
-
-class _Encoded(NamedTuple):
-    ids: np.ndarray
-    vocabulary: list[str]
 
 
 def _find_files(paths: Paths, key: str = "data.path") -> tuple[tuple[Path, int], ...]:
@@ -160,12 +156,13 @@ def _find_files(paths: Paths, key: str = "data.path") -> tuple[tuple[Path, int],
 
 
 @lru_cache(maxsize=2)
-def _encode(files: tuple[tuple[Path, int], ...], unit: Unit) -> _Encoded:
+def _encode(files: tuple[tuple[Path, int], ...], unit: Unit) -> tuple[np.ndarray, list[str]]:
+    """Return the token ids of the files, and the character that each id stands for."""
     require_choice("data.unit", unit, ["character", "byte"])
     text = "".join(read_text(file) for file, _ in files)
     if unit == "byte":
-        return _Encoded(np.frombuffer(text.encode(), np.uint8), [chr(code) for code in range(256)])
+        return np.frombuffer(text.encode(), np.uint8), [chr(code) for code in range(256)]
     vocabulary = sorted(set(text))
     id_by_code_point = np.zeros(ord(max(vocabulary, default="a")) + 1, np.min_scalar_type(len(vocabulary)))
     id_by_code_point[[ord(character) for character in vocabulary]] = np.arange(len(vocabulary))
-    return _Encoded(id_by_code_point[np.frombuffer(text.encode("utf-32-le"), np.uint32)], vocabulary)
+    return id_by_code_point[np.frombuffer(text.encode("utf-32-le"), np.uint32)], vocabulary

@@ -9,27 +9,24 @@ import math
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from framework.core.errors import require_count
-
-_frozen_for_good = False
 
 _OPT_IN = "FRAMEWORK_TUNE_ALLOCATOR"
 _M_TRIM_THRESHOLD = -1  # from malloc.h
 _M_MMAP_THRESHOLD = -3
 _LARGE_MODEL = 2**27  # bytes
 
+_frozen_for_good = False
+
 
 @dataclass
 class AutoGC:
     """Leave garbage collection to Python."""
 
-    @property
-    def interval(self) -> int | None:
-        """None, because `after_step` never has anything to do."""
-        return None
+    interval = None  # `after_step` never has anything to do.
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -64,7 +61,13 @@ class ManualGC:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Turn the collector off until exit, and hide from it the objects that exist already."""
-        with _existing_objects_frozen(), collector(enabled=False):
+        with ExitStack() as stack:
+            # What is added to objects that the caller has frozen could not be taken out again.
+            if _frozen_for_good or not gc.get_freeze_count():
+                gc.freeze()  # Full collections then skip the million objects that importing torch made.
+                if not _frozen_for_good:
+                    stack.callback(gc.unfreeze)
+            stack.enter_context(collector(enabled=False))
             yield
 
     def after_step(self, step: int) -> None:
@@ -96,24 +99,11 @@ def freeze_for_good() -> None:
     _frozen_for_good = True
 
 
-@contextmanager
-def _existing_objects_frozen() -> Iterator[None]:
-    """Let full collections skip the million objects that importing torch made."""
-    if _frozen_for_good:
-        gc.freeze()
-        yield
-    elif gc.get_freeze_count():  # The caller has frozen objects, and what is added to those cannot be taken out again.
-        yield
-    else:
-        gc.freeze()
-        try:
-            yield
-        finally:
-            gc.unfreeze()
-
-
 def allow_allocator_tuning() -> None:
-    """Let runs change glibc's allocator for the life of this process, and of the processes that it starts."""
+    """Let runs change glibc's allocator for the life of this process, and of the processes that it starts.
+
+    Tuning cannot be undone, so it is done only in a process that has opted in.
+    """
     os.environ.setdefault(_OPT_IN, "1")
 
 

@@ -39,9 +39,7 @@ class World:
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.size = dist.get_world_size() if dist.is_initialized() else 1
         self.is_rank0 = self.rank == 0
-        self._owned_groups: list[dist.ProcessGroup] = []  # what `close` destroys
-        if owns_default_group:
-            self._owned_groups.append(cast(dist.ProcessGroup, dist.group.WORLD))
+        self._owned_groups: list[Any] = [dist.group.WORLD] if owns_default_group else []  # what `close` destroys
         self._on_close = ExitStack()  # what `close` does first
         self._host_group: dist.ProcessGroup | None = None
         self._open_host_group()

@@ -47,10 +47,7 @@ def read_task_result(result: object, size: int, inspect: bool = False) -> tuple[
     """Check what a task returned for a microbatch of `size` examples.
 
     With `inspect`, also look at the loss's last operation, to catch a mean that is given as a sum or the reverse.
-
-    Returns:
-        The scalar to backpropagate, the factor that makes it the microbatch's total, and the readings, of which the
-        first is the loss.
+    Return the scalar to backpropagate, the factor that makes it a total, and the readings, with the loss first.
     """
     loss = result if isinstance(result, Loss) else None
     scalar = result if loss is None else loss.total

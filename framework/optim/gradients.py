@@ -28,12 +28,8 @@ class Gradients:
     An update calls `measure`, then any clipping, then the optimizers, and then `clear`. A `group` argument is a place
     in `groups`. Where `counts` is given, `measure`, `group_norms`, `clip_groups` and `drop` are collective.
 
-    Args:
-        groups: The groups of the trainable parameters.
-        world: The ranks.
-        dtype: The dtype of norms and divisors.
-        counts: Given where ranks hold different parts of the model. It says whether this rank's part of a parameter
-            counts towards a norm, and is true on exactly one holder of each part.
+    `dtype` is that of the norms and divisors. `counts` is given where ranks hold different parts of the model. It says
+    whether this rank's part of a parameter counts towards a norm, and is true on exactly one holder of each part.
     """
 
     def __init__(self, groups: list[Group], world: World, dtype: torch.dtype, counts: Callable[[Tensor], bool] | None):
@@ -169,7 +165,6 @@ class Gradients:
         return None if gradient is None else gradient / float(self.divisor_of(entry))
 
     def clear(self) -> None:
-        """Set every gradient to None."""
         self.tensors = []
         for group in self.groups:
             for parameter in group.parameters:

@@ -26,8 +26,7 @@ class ScheduleClock(Protocol):
     def schedule_clock(self) -> float:
         """The position, in steps or in tokens. Reading it waits for the device."""
 
-    def set_schedule_clock(self, position: float) -> None:
-        """Move the position."""
+    def set_schedule_clock(self, position: float) -> None: ...
 
 
 class LearningRates:
@@ -36,12 +35,6 @@ class LearningRates:
     A skipped update does not advance the schedule, and only the device knows at once whether one was skipped. So
     that the host need not wait to find out, the coming rates of a schedule in steps lie in a table on the device,
     and a counter there picks the row. Other schedules read the clock whenever they need it.
-
-    Attributes:
-        driver: What steps a torch scheduler, which writes the groups' base rates. None under a phase schedule.
-        current: Each group's rate in the step, as a number or as a scalar on the device.
-        scales: Each group's live `lr_scale`.
-        pace: How many steps of the schedule one update takes. It is above 1 once the batch has grown.
     """
 
     def __init__(
@@ -54,12 +47,12 @@ class LearningRates:
         device: torch.device,
     ):
         self.schedule = schedule if isinstance(schedule, Schedule | TorchSchedule) else TorchSchedule(schedule)
-        self.driver: SchedulerDriver | None = None
+        self.driver: SchedulerDriver | None = None  # steps a torch scheduler, which writes the groups' base rates
         if isinstance(self.schedule, TorchSchedule):
             self.driver = SchedulerDriver(self.schedule, optimizers.members, objective)
-        self.scales = [1.0] * len(optimizers.groups)
-        self.pace = 1.0
-        self.current: Sequence[Any] = (0,) * len(optimizers.groups)
+        self.scales = [1.0] * len(optimizers.groups)  # each group's live `lr_scale`
+        self.pace = 1.0  # how many steps of the schedule one update takes; above 1 once the batch has grown
+        self.current: Sequence[Any] = (0,) * len(optimizers.groups)  # this step's rates, as numbers or on the device
         self._groups = optimizers.groups
         self._timeline = timeline
         self._clock = clock
@@ -126,11 +119,7 @@ class LearningRates:
         return tuple(self._table.row_on_host() if self.current is self._table.cells else self.current)
 
     def advance_if(self, applied: Tensor) -> float | None:
-        """Let the schedule advance if this update was applied.
-
-        Returns:
-            What the clock then gains, or None if it gains the update's loss weight.
-        """
+        """Advance if this update was applied. Return what the clock then gains, or None if that is the loss weight."""
         self._table.advance_if(applied)
         return None if self._curve.unit == "tokens" else self.pace
 

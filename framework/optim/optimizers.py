@@ -31,15 +31,6 @@ SET_FROM_OUTSIDE = {"lr", "initial_lr", "max_lr", "min_lr", "weight_decay", "bet
 SET_FROM_OUTSIDE |= {"momentum", "base_momentum", "max_momentum"}
 
 
-@dataclass
-class _Member:
-    """One optimizer of the run."""
-
-    optimizer: Optimizer
-    groups: list[int]  # the places of its groups among all groups
-    fusable: bool  # whether all of those can take the fast path
-
-
 class Optimizers:
     """All optimizers of a run. Most runs have one, but a group may name its own."""
 
@@ -47,15 +38,22 @@ class Optimizers:
         self.groups = groups
         self.members = list({id(group.optimizer): group.optimizer for group in groups}.values())
         for optimizer in self.members:
-            _require_no_closure(optimizer)
+            closure = inspect.signature(optimizer.step).parameters.get("closure")
+            require(
+                closure is None or closure.default is not closure.empty,
+                f"{type(optimizer).__name__} evaluates the loss several times in a step, which is not supported.",
+            )
         for group in groups:
             _avoid_faulty_kernels(group)
         self.initial = [copy.deepcopy(_own_settings(group)) for group in groups]  # each group's settings as built
-        self._fused = {place: _FusedGroup(group) for place, group in enumerate(groups) if _can_fuse(group)}
-        self._members = []
-        for optimizer in self.members:
-            places = [place for place, group in enumerate(groups) if group.optimizer is optimizer]
-            self._members.append(_Member(optimizer, places, fusable=self._fused.keys() >= set(places)))
+        # For each optimizer, these are the places of its groups among all groups.
+        self._places = [
+            [place for place, group in enumerate(groups) if group.optimizer is optimizer] for optimizer in self.members
+        ]
+        self._fused: dict[int, _FusedGroup] = {}  # An optimizer takes the fast path with all its groups, or with none.
+        for places in self._places:
+            if all(_can_fuse(groups[place]) for place in places):
+                self._fused |= {place: _FusedGroup(groups[place]) for place in places}
         self._mixed_dtypes = any(each.grad_dtype != each.dtype for group in groups for each in group.parameters)
         # The kernels take their flags as float32 tensors.
         self._applied = torch.zeros((), dtype=torch.float32, device=device)
@@ -67,27 +65,27 @@ class Optimizers:
         self._applied.copy_(ok)
         torch.sub(self._one, self._applied, out=self._skipped)
         grad_dtypes = _cast_to_weights(gradients) if self._mixed_dtypes else {}
-        for member in self._members:
-            if member.fusable and not gradients.sparse and not any(step_hooks(member.optimizer)):
-                for place in member.groups:
+        for optimizer, places in zip(self.members, self._places):
+            if places[0] in self._fused and not gradients.sparse and not any(step_hooks(optimizer)):
+                for place in places:
                     if gradients.dtype == torch.float64:  # The kernels take only a float32 divisor.
                         gradients.apply(place)
                     self._fused[place].step(gradients, place, rates[place], self._applied, self._skipped)
             elif ok:
-                self._call_step(member, gradients, rates)
+                self._call_step(optimizer, places, gradients, rates)
         for parameter, dtype in grad_dtypes.items():
             parameter.grad = None
             parameter.grad_dtype = dtype
 
     @torch.no_grad()
-    def _call_step(self, member: _Member, gradients: Gradients, rates: Sequence[_Rate]) -> None:
+    def _call_step(self, optimizer: Optimizer, places: list[int], gradients: Gradients, rates: Sequence[_Rate]) -> None:
         """Call the optimizer's own `step()`, with true gradients, and with the scheduled rates in its groups."""
-        base_rates = {place: self.groups[place].settings["lr"] for place in member.groups}
+        base_rates = {place: self.groups[place].settings["lr"] for place in places}
         for place, base_rate in base_rates.items():
             gradients.apply(place)
             if base_rate is not None:  # An optimizer that finds its own rate may have none.
                 self.groups[place].settings["lr"] = float(rates[place])
-        member.optimizer.step()
+        optimizer.step()
         for place, base_rate in base_rates.items():
             self.groups[place].settings["lr"] = base_rate
             if place in self._fused:
@@ -128,17 +126,8 @@ class Optimizers:
         }
 
     def load_learned_settings(self, learned: dict[str, dict[str, Any]]) -> None:
-        """Put back what `learned_settings` returned."""
         for group in self.groups:
             group.settings.update(learned.get(group.name, {}))
-
-
-def _require_no_closure(optimizer: Optimizer) -> None:
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    require(
-        closure is None or closure.default is not closure.empty,
-        f"{type(optimizer).__name__} evaluates the loss several times in a step, which is not supported.",
-    )
 
 
 def _avoid_faulty_kernels(group: Group) -> None:
@@ -215,9 +204,8 @@ class _FusedGroup:
             return
         group = self._group
         settings = group.optimizer.param_groups[group.index]  # This is `group.settings`, without the call.
-        state_keys: tuple[str, ...]
         if self._is_adam:
-            state_keys = _AMSGRAD_STATE if settings["amsgrad"] else _ADAM_STATE
+            state_keys: tuple[str, ...] = _AMSGRAD_STATE if settings["amsgrad"] else _ADAM_STATE
         else:
             state_keys = ("momentum_buffer",) if settings["momentum"] else ()
         subset = None if len(parameters) == len(group.parameters) else list(map(id, parameters))

@@ -165,11 +165,6 @@ class FP16(Precision):
         return LossScale(device, self.initial_scale, self.growth_interval)
 
 
-def cast_floats(tensor: Any, dtype: torch.dtype) -> Any:
-    """Cast a floating tensor, and return any other value as it is."""
-    return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.is_floating_point() else tensor
-
-
 def _cast_own_tensors(module: nn.Module, dtype: torch.dtype) -> None:
     # Buffers, such as rotary frequencies and running statistics, are only ever widened.
     for name, buffer in module.named_buffers(recurse=False):
@@ -182,17 +177,17 @@ def _cast_own_tensors(module: nn.Module, dtype: torch.dtype) -> None:
 
 def _forward_in_dtype(forward: Callable[..., Any], dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
     """Run a layer in `dtype` without autocast, and cast its outputs back to the dtype of its first floating input."""
-    inputs: list[Tensor] = []
+    floats: list[Tensor] = []  # those that have been cast, in order
 
-    def cast_input(value: Any) -> Any:
+    def cast(value: Any, target: torch.dtype) -> Any:
         if isinstance(value, Tensor) and value.is_floating_point():
-            inputs.append(value)
-            return value.to(dtype)
+            floats.append(value)
+            return value.to(target)
         return value
 
-    args, kwargs = map_tensors((args, kwargs), cast_input)
-    if not inputs:
+    args, kwargs = map_tensors((args, kwargs), partial(cast, target=dtype))
+    if not floats:
         return forward(*args, **kwargs)
-    with torch.autocast(inputs[0].device.type, enabled=False):
+    with torch.autocast(floats[0].device.type, enabled=False):
         outputs = forward(*args, **kwargs)
-    return map_tensors(outputs, partial(cast_floats, dtype=inputs[0].dtype))
+    return map_tensors(outputs, partial(cast, target=floats[0].dtype))

@@ -253,13 +253,12 @@ class SchedulerDriver:
             mark_as_stepped(optimizer)
         for step in range(1, self.steps + 1):
             self._step_to(step)
-        if not self.on_plateau:
-            self.scores = []
-        for score in self.scores:
-            self._step_on_score(score)
+        observed = self.scores
+        self.scores = []
+        for score in observed:
+            self.observe(score)
 
     def advance(self) -> None:
-        """Take one scheduler step."""
         self.steps += 1
         self._step_to(self.steps)
 
@@ -267,7 +266,8 @@ class SchedulerDriver:
         """Show a plateau scheduler the objective's latest value. Any other scheduler ignores it."""
         if self.on_plateau:
             self.scores = [*self.scores, score]
-            self._step_on_score(score)
+            for scheduler in self._schedulers:
+                scheduler.step(score)
 
     def _step_to(self, step: int) -> None:
         if self.on_plateau:
@@ -277,10 +277,6 @@ class SchedulerDriver:
             end = min(getattr(scheduler, "total_steps", math.inf) - 1, getattr(scheduler, "T_max", math.inf))
             if step <= end:
                 scheduler.step()
-
-    def _step_on_score(self, score: float) -> None:
-        for scheduler in self._schedulers:
-            scheduler.step(score)
 
     def _construct(self, factory: Callable[..., Any], optimizer: Optimizer, length: int | None) -> Any:
         given = set(factory.keywords) if isinstance(factory, partial) else set()

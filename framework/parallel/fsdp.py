@@ -63,15 +63,12 @@ class FSDPUnits:
         """Shard each module, except for the `whole` parameters. A unit is gathered for each of its passes."""
         for name, module in modules.items():
             module.register_forward_hook(self._after_forward)
-            self._shard(module, whole, reshard_after_forward=True)
+            self.shard(module, whole, reshard_after_forward=True)
             module.register_forward_pre_hook(partial(self._announce, len(self._units)), prepend=True)
             self._units[name] = module
 
-    def add_root(self, module: nn.Module, whole: set[nn.Parameter]) -> None:
-        """Shard what no unit has. That stays gathered from the forward pass to the backward pass."""
-        self._shard(module, whole)
-
-    def _shard(self, module: nn.Module, whole: set[nn.Parameter], **options: Any) -> None:
+    def shard(self, module: nn.Module, whole: set[nn.Parameter], **options: Any) -> None:
+        """Shard a module without making it a unit, as suits the root. `options` go to `fully_shard`."""
         fully_shard(module, mesh=self._mesh, mp_policy=self._policy, ignored_params=whole, **options)
         before_fsdp_reduces(module, partial(self._fill_unused, module))
         self._sharded.append(module)
@@ -139,12 +136,10 @@ class FSDPUnits:
                 raise RunError(f"The loss depends on {name} on only some ranks. {_ADVICE}")
 
     def refresh_requires_grad(self) -> None:
-        """Make FSDP notice that parameters have been frozen or unfrozen."""
         for module in self._sharded:
             refresh_fsdp_requires_grad(module)
 
     def reshard(self) -> None:
-        """Free all gathered parameters."""
         for module in self._sharded:
             assert isinstance(module, FSDPModule)
             module.reshard()

@@ -37,13 +37,8 @@ def parallelize(
 ) -> ParallelStrategy:
     """Return the strategy that runs the model, which is its `model`. Collective.
 
-    Args:
-        source: The model, which is changed in place, or a function that builds it.
-        world: The ranks.
-        options: The `parallel` setting.
-        cast: Changes the model's dtypes in place, before anything is sharded.
-        gradient_dtype: The dtype of the gradients, if it is not that of their weights.
-        compile: The `compile` setting.
+    `source` is the model, which is changed in place, or a function that builds it. `cast` changes the model's dtypes
+    before anything is sharded. `gradient_dtype` is None if gradients have the dtype of their weights.
     """
     degrees = options.degrees(world.size)
 
@@ -56,13 +51,15 @@ def parallelize(
         cast(model)
         if world.device.type == "cpu":
             tune_allocator(sum(parameter.nbytes for parameter in model.parameters()) if degrees["shard"] > 1 else 0)
-        return find_blocks(model, options)
+        if options.blocks is None:
+            return _repeated(model, "")
+        return find_modules(model, options.blocks, "parallel.blocks")
 
     def wrap_blocks(model: nn.Module, blocks: dict[str, nn.Module]) -> None:
         if options.activation_checkpointing:
-            checkpoint_activations(model, blocks)
+            _checkpoint_activations(model, blocks)
         if compile:
-            compile_blocks(model, blocks, compile, options, world)
+            _compile_blocks(model, blocks, compile, options, world)
 
     if degrees["replicate"] == world.size:  # Every rank holds the whole model.
         model = build().to(world.device)
@@ -102,14 +99,8 @@ def _copy_from_rank0(model: nn.Module, world: World) -> None:
         broadcast_coalesced([tensor.detach() for tensor in (*model.parameters(), *model.buffers())])
 
 
-def find_blocks(model: nn.Module, options: Parallel) -> dict[str, nn.Module]:
-    """Return the modules that `parallel.blocks` names, or else the outermost members of lists that repeat a class."""
-    if options.blocks is not None:
-        return find_modules(model, options.blocks, "parallel.blocks")
-    return _repeated(model, "")
-
-
 def _repeated(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
+    """Return the default blocks, which are the outermost members of lists that repeat a class."""
     children = {name: child for name, child in module.named_children() if next(child.parameters(), None) is not None}
     is_list = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
     classes = Counter(type(child) for child in children.values())
@@ -123,7 +114,7 @@ def _repeated(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
     return blocks
 
 
-def checkpoint_activations(model: nn.Module, blocks: dict[str, nn.Module]) -> None:
+def _checkpoint_activations(model: nn.Module, blocks: dict[str, nn.Module]) -> None:
     """Make each block recompute its activations in the backward pass. No wrapper is added, so no name changes."""
     require(blocks, f"{type(model).__name__} has no repeated blocks to checkpoint. Name them in parallel.blocks.")
     for block in blocks.values():
@@ -151,7 +142,7 @@ def _scratch_statistics(norms: list[nn.Module]) -> Iterator[None]:
             setattr(norm, name, buffer)
 
 
-def compile_blocks(
+def _compile_blocks(
     model: nn.Module, blocks: dict[str, nn.Module], mode: bool | str, parallel: Parallel, world: World
 ) -> None:
     """Compile each block in place, so that blocks that are alike compile only once.

@@ -20,10 +20,9 @@ from framework.compat.pytorch import tree_leaves, tree_map_only
 from framework.core.errors import require
 from framework.core.loss import Task, TwoPartTask
 from framework.distributed.world import World
-from framework.parallel.deferred import tensor_names
 from framework.parallel.fsdp import unshardable
 from framework.parallel.options import Parallel
-from framework.parallel.pipeline_split import SplitModel, even_split_points
+from framework.parallel.pipeline_split import SplitModel
 from framework.parallel.sharded import ShardedStrategy
 from framework.parallel.strategy import Microbatches
 
@@ -48,6 +47,7 @@ class PipelineStrategy(ShardedStrategy):
         has_doubles = any(parameter.dtype == torch.float64 for parameter in model.parameters())
         self._message_dtype = torch.float64 if has_doubles else torch.float32
         self._holders = self._find_holders()
+        self._held = {name for name, holders in self._holders.items() if self.pipeline_stage in holders}
         self._borrowed = {name for name, holders in self._holders.items() if holders[0] != self.pipeline_stage}
         self._tied_groups = self._make_tied_groups()
         self._schedule: _Schedule | None = None
@@ -83,9 +83,6 @@ class PipelineStrategy(ShardedStrategy):
             if len(holders) > 1
         }
         return {name: group for name, holders in holders_of.items() if (group := groups.get(holders)) is not None}
-
-    def _held_names(self) -> set[str]:
-        return {name for name in tensor_names(self.model) if self.pipeline_stage in self._holders[name]}
 
     def _shard(self, blocks: dict[str, nn.Module]) -> None:
         """Make a unit of each module that a stage calls. A parameter that is used outside its module stays whole."""
@@ -186,9 +183,8 @@ class PipelineStrategy(ShardedStrategy):
     def forward(self, task: Task, batch: Any) -> Any:
         task = cast(TwoPartTask, task)
         for stage in self._own_stages:
-            length = 0
-            if stage:
-                length = sum(_encoded_sizes(self._split.shapes(task.inputs(batch))[stage - 1], self._message_dtype))
+            cut = self._split.shapes(task.inputs(batch))[stage - 1] if stage else []
+            length = sum(_encoded_sizes(cut, self._message_dtype))
             message = torch.empty(length, dtype=self._message_dtype, device=self.world.device)
             if stage:
                 dist.recv(message, group=self._group, group_src=(stage - 1) % self._ranks)
@@ -213,7 +209,12 @@ class _FunctionModule(nn.Module):
 
 def _split_points(options: Parallel, blocks: list[str], ranks: int) -> list[str]:
     interleaved = options.schedule == "interleaved"
-    points = options.split_points or even_split_points(blocks, 2 * ranks if interleaved else ranks)
+    points = options.split_points
+    if not points:  # The blocks are divided evenly.
+        count = 2 * ranks if interleaved else ranks
+        problem = f"{count} stages need {count} blocks, not {len(blocks)}. Set parallel.split_points."
+        require(len(blocks) >= count, problem)
+        points = [blocks[len(blocks) * stage // count] for stage in range(1, count)]
     stages = len(points) + 1
     require(
         stages % ranks == 0 if interleaved else stages == ranks,

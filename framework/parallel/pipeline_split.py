@@ -26,12 +26,6 @@ _RANDOM = re.compile(r"^rand|dropout|bernoulli|^normal_?$|uniform|multinomial|po
 _IN_PLACE = re.compile(r"(?!and_|or_).*[^_]_")
 
 
-def even_split_points(blocks: Sequence[str], count: int) -> list[str]:
-    """Return the blocks that begin a stage, if the blocks are divided evenly into `count` stages."""
-    require(len(blocks) >= count, f"{count} stages need {count} blocks, not {len(blocks)}. Set parallel.split_points.")
-    return [blocks[len(blocks) * stage // count] for stage in range(1, count)]
-
-
 class SplitModel:
     """A model whose forward pass can be run one stage at a time. A new stage begins at each module in `points`.
 

@@ -23,7 +23,6 @@ from framework.parallel.replicated import sparse_parameters, sum_gradient, sum_w
 from framework.parallel.strategy import Microbatches, ParallelStrategy, TaskModule
 
 _SMALLEST_UNIT = 2**16  # parameters; a smaller block that the user did not name is gathered with the rest
-
 _MOST_CHECKED_STEPS = 10  # Behind a layer that starts at zero, the first gradients are zero and show nothing.
 
 
@@ -53,17 +52,18 @@ class ShardedStrategy(ParallelStrategy):
         data_mesh = self.mesh["replicate", "shard"] if self._degrees["replicate"] > 1 else self.mesh["shard"]
         self._units = FSDPUnits(data_mesh, world.new_subgroup(data_peers, "gloo"), gradient_dtype)
         self._task_module = TaskModule(model)
-        self._plan_check = PlanCheck(world, (self.pipeline_stage, self.data_rank))
+        self._plan_checks_left = 0
+        self._held = tensor_names(model)  # the parameters and buffers that this rank holds at least a part of
         self._borrowed: set[str] = set()  # the tied tensors that an earlier pipeline stage holds too
         self._summed: set[str] = set()  # the parameters to which the tensor plan gives the style `summed`
 
     def distribute(self, deferred: DeferredModel, blocks: dict[str, nn.Module]) -> None:
         """Divide the model while it is on the meta device, and then give this rank's parts their values."""
         if self._degrees["tensor"] > 1:
-            self._summed = apply_plan(self.model, self.mesh["tensor"], self._options.plan)
+            self._summed = _apply_plan(self.model, self.mesh["tensor"], self._options.plan)
         if self.data_ranks > 1:
             self._shard(blocks)
-        deferred.materialise(self.world.device, self._held_names())
+        deferred.materialise(self.world.device, self._held)
         self._names = {parameter: name for name, parameter in self.model.named_parameters()}
         self._sparse = sparse_parameters(self.model)
         self._fsdp_parameters = {parameter for parameter in self._names if "shard" in _divided_axes(parameter)}
@@ -76,10 +76,6 @@ class ShardedStrategy(ParallelStrategy):
         """Return the process groups that the model needs to be called, or to have its weights gathered."""
         return [*self.mesh.get_all_groups(), self._units.host_group]
 
-    def _held_names(self) -> set[str]:
-        """Return the names of the parameters and buffers that this rank holds at least a part of."""
-        return tensor_names(self.model)
-
     def _shard(self, blocks: dict[str, nn.Module]) -> None:
         smallest = _SMALLEST_UNIT if self._options.blocks is None else 0
         names_in_model = count_names(self.model)
@@ -91,12 +87,12 @@ class ShardedStrategy(ParallelStrategy):
                 units[name] = block
         whole = unshardable(self.model)
         self._units.add(units, whole)
-        self._units.add_root(self._task_module, whole)
+        self._units.shard(self._task_module, whole)  # The rest stays gathered from the forward to the backward pass.
 
     def begin_stage(self, *, overlap: bool) -> None:
         self._units.refresh_requires_grad()
         if self._degrees["tensor"] > 1:
-            self._plan_check.restart()
+            self._plan_checks_left = _MOST_CHECKED_STEPS  # Other parameters may be trainable in this stage.
 
     def backward(self, microbatches: Microbatches) -> None:
         for index in range(microbatches.count):
@@ -122,9 +118,8 @@ class ShardedStrategy(ParallelStrategy):
             self._units.check_reductions(reductions, (total_reductions / self.world.size).tolist())
             self._agree_on_unused(users.tolist())
         self._reduce_outside_fsdp()
-        if self._plan_check.pending:
-            undivided = {name: each for each, name in self._names.items() if "tensor" not in _divided_axes(each)}
-            self._plan_check.compare(undivided)
+        if self._plan_checks_left:
+            self._check_plan()
         return weight, flag
 
     def _agree_on_unused(self, users: list[float]) -> None:
@@ -160,6 +155,32 @@ class ShardedStrategy(ParallelStrategy):
             dist.all_reduce(flat, group=group)
             unflatten_into(flat, gradients)
 
+    def _check_plan(self) -> None:
+        """Raise unless the parameters that the tensor plan leaves whole get the same gradient on all its ranks.
+
+        One that acts between a colwise and a rowwise layer gets only a part of its gradient, and nothing else shows it.
+        """
+        own_norms = {
+            name: float(local_tensor(parameter.grad).to_dense().norm())
+            for parameter, name in self._names.items()
+            if parameter.grad is not None and "tensor" not in _divided_axes(parameter)
+        }
+        peers = (self.pipeline_stage, self.data_rank)  # This is the same on the ranks that divide the same layers.
+        gathered = self.world.all_gather_object((peers, own_norms))
+        all_norms = [norm for _, norms in gathered for norm in norms.values()]
+        if not all(norm < torch.inf for norm in all_norms):  # A step that overflowed shows nothing.
+            return
+        self._plan_checks_left = 0 if all(all_norms) else self._plan_checks_left - 1
+        first_of_peers: dict[tuple[int, int], dict[str, float]] = {}
+        for peers, norms in gathered:
+            # The fault spreads backwards, so the last parameter that differs is the one to name.
+            for name, expected in reversed(first_of_peers.setdefault(peers, norms).items()):
+                if abs(norms.get(name, 0.0) - expected) > 1e-3 * expected:
+                    raise RunError(
+                        f"Under parallel.plan, the gradient of {name} differs between ranks. If it acts between a "
+                        "colwise and a rowwise layer, give its module the style summed; otherwise pair those layers."
+                    )
+
     def forward(self, task: Task, batch: Any) -> Any:
         result = self._task_module(partial(task, self.model, batch))
         self._units.end_pass()
@@ -191,7 +212,7 @@ def _divided_axes(tensor: Tensor) -> set[str]:
     return {axis for axis, placement in placements if not placement.is_replicate()}
 
 
-def apply_plan(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, str | None]) -> set[str]:
+def _apply_plan(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, str | None]) -> set[str]:
     """Divide the layers that the plan names. Return the names of the tensors that have the style `summed`."""
     tied = {parameter for parameter, count in count_names(model).items() if count > 1}
     summed: set[str] = set()
@@ -227,47 +248,3 @@ def _divide(layer: nn.Module, where: str, style: str, mesh: DeviceMesh, tied: se
     parallelize_module(layer, mesh, torch_style, src_data_rank=None)
     for name in frozen:  # torch has made new parameters, which may all be trainable.
         layer.get_parameter(name).requires_grad_(False)
-
-
-class PlanCheck:
-    """Checks in a stage's first steps that undivided parameters get the same gradient on all tensor-parallel ranks.
-
-    One that acts between a colwise and a rowwise layer gets only a part of its gradient, and nothing else shows it.
-    `peer_key` is the same on the ranks that divide the same layers.
-    """
-
-    def __init__(self, world: World, peer_key: tuple[int, ...]):
-        self._world = world
-        self._peer_key = peer_key
-        self._steps_left = 0
-
-    @property
-    def pending(self) -> bool:
-        """Whether this step should call `compare`."""
-        return self._steps_left > 0
-
-    def restart(self) -> None:
-        """Check again, because other parameters may be trainable."""
-        self._steps_left = _MOST_CHECKED_STEPS
-
-    def compare(self, undivided: Mapping[str, nn.Parameter]) -> None:
-        """Raise if the norms of these parameters' gradients differ between peers. Collective."""
-        own_norms = {
-            name: float(local_tensor(parameter.grad).to_dense().norm())
-            for name, parameter in undivided.items()
-            if parameter.grad is not None
-        }
-        gathered = self._world.all_gather_object((self._peer_key, own_norms))
-        all_norms = [norm for _, norms in gathered for norm in norms.values()]
-        if not all(norm < torch.inf for norm in all_norms):  # A step that overflowed shows nothing.
-            return
-        self._steps_left = 0 if all(all_norms) else self._steps_left - 1
-        first_of_peers: dict[tuple[int, ...], dict[str, float]] = {}
-        for peer_key, norms in gathered:
-            # The fault spreads backwards, so the last parameter that differs is the one to name.
-            for name, expected in reversed(first_of_peers.setdefault(peer_key, norms).items()):
-                if abs(norms.get(name, 0.0) - expected) > 1e-3 * expected:
-                    raise RunError(
-                        f"Under parallel.plan, the gradient of {name} differs between ranks. If it acts between a "
-                        "colwise and a rowwise layer, give its module the style summed; otherwise pair those layers."
-                    )
