@@ -59,6 +59,11 @@ def on_ranks(count, function, timeout=90):
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(count)]
 
 
+def process_groups():
+    """The process groups that exist in this process."""
+    return set(dist.distributed_c10d._world.pg_map)
+
+
 class Command:
     """`python -m MODULE ARGUMENTS`, in a session of its own, with its output in a file."""
 

@@ -1,6 +1,7 @@
 """Which weights go into a run, and which come out of it."""
 
 import logging
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -42,11 +43,11 @@ def load_weights(directory: str | Path, use: Literal["best", "last"] = "best") -
     """
     require_choice("use", use, ["best", "last"])
     path = Path(directory).expanduser()
-    world = World(torch.device("cpu"))
-    if (path / manifest.NAME).exists():
-        checkpoint = open_checkpoint(path, world)
-    else:
-        checkpoint, _ = choose_checkpoint(RunDir(path), use, world)
+    with closing(World(torch.device("cpu"))) as world:  # It has only a gloo group, so closing waits for no rank.
+        if (path / manifest.NAME).exists():
+            checkpoint = open_checkpoint(path, world)
+        else:
+            checkpoint, _ = choose_checkpoint(RunDir(path), use, world)
     tensors = {name: stored[()].clone() for name, stored in checkpoint.weights(averaged=True).items()}
     return tensors | checkpoint.shared()["extra"]
 

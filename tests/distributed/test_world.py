@@ -16,13 +16,9 @@ from framework.distributed.world import World, joined
 from framework.parallel import DDP, FSDP
 from tests.jobs import assert_weights, weights
 from tests.parallel.layouts import LAYOUTS, Stack, job
-from tests.processes import FORK, on_ranks
+from tests.processes import FORK, on_ranks, process_groups
 
 CPU = torch.device("cpu")
-
-
-def process_groups():
-    return set(dist.distributed_c10d._world.pg_map)
 
 
 def test_values_of_any_size_are_gathered_and_tensors_of_any_size_summed():

@@ -23,7 +23,7 @@ from tests.jobs import (
     tagging,
     weights,
 )
-from tests.processes import cli, on_ranks
+from tests.processes import cli, on_ranks, process_groups
 
 STILL = partial(torch.optim.SGD, lr=0.0)
 
@@ -211,3 +211,17 @@ def test_the_best_weights_load_into_the_plain_model():
     assert F.cross_entropy(model(inputs), targets).item() == pytest.approx(outcome.best["value"])
     for last in (load_weights("run", "last"), load_weights("run/checkpoints/step-000004")):
         torch.testing.assert_close(last, weights(), rtol=0, atol=0)
+
+
+def test_loading_weights_in_a_process_group_leaves_no_group_behind():
+    classifying(duration=2).run()
+
+    def main():
+        before = process_groups()
+        torch.testing.assert_close(load_weights("run", "last"), weights(), rtol=0, atol=0)
+        assert process_groups() == before
+        with pytest.raises(ConfigError, match="no checkpoint yet"):
+            load_weights("elsewhere")
+        assert process_groups() == before
+
+    on_ranks(2, main)
