@@ -14,7 +14,8 @@ from typing import Any
 from framework.config import PACKAGE
 from framework.core.errors import require
 from framework.core.files import new_directory
-from framework.core.secrets import git, is_secret_file, submitted_git_state
+from framework.core.git import git, submitted_git_state
+from framework.core.secrets import is_secret_file
 from framework.rundir.directory import RunDir, SweepDir
 
 _LARGEST_FILE = 2**20  # bytes

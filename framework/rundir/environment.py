@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from framework.core.files import read_json_object, write_json
-from framework.core.secrets import git_state, scrub
+from framework.core.git import git_state
+from framework.core.secrets import scrub
 from framework.rundir.directory import RunDir
 
 # For each cluster scheduler, the variables to record. The first is set in every one of its jobs.

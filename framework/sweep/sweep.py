@@ -13,7 +13,7 @@ from framework.config.job import Job
 from framework.config.schema import SweepOptions
 from framework.config.stored import reconcile
 from framework.core.errors import EXIT_STATUS, ConfigError, require
-from framework.core.secrets import git_state
+from framework.core.git import git_state
 from framework.distributed.signals import interruption
 from framework.launch import frozen_code
 from framework.launch.failure import Failure
