@@ -31,7 +31,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 @pytest.fixture(scope="module", autouse=True)
 def warm():
     """Import once what most of the forked commands would."""
-    for name in ("cli.command", "sweep.search", "launch.ranks", "config.instantiate", "report.page"):
+    for name in ("cli.command", "sweep.search", "launch.execute", "config.instantiate", "report.page"):
         import_module(f"framework.{name}")
     for name in ("summary.writer.record_writer", "plugins.hparams.plugin_data_pb2"):
         import_module(f"tensorboard.{name}")

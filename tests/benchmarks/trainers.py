@@ -120,7 +120,7 @@ def _endless(loader):
 def framework(job, loss=mean_loss, **settings):
     from framework import Data, Runner, Schedule
     from framework.data import FixedAccumulation
-    from framework.distributed.allocator import allow_allocator_tuning
+    from framework.distributed.memory import allow_allocator_tuning
     from framework.optim import BF16, FP32
 
     allow_allocator_tuning()  # as the command line does
