@@ -21,7 +21,8 @@ from framework.core.errors import ConfigError, PeerError, RunError, require
 
 T = TypeVar("T")
 
-_DIRECT_SUM_BYTES = 2**20  # Up to this size in all, a copy to every rank beats a ring: it takes one round of messages.
+# On more than two ranks, and up to this size in all, a copy to every rank beats a ring: it takes one round of messages.
+_DIRECT_SUM_BYTES = 2**20
 _FIRST_MESSAGE_BYTES = 2048  # A pickled value that fits in this needs no second round.
 _LENGTH_BYTES = 8
 
@@ -144,7 +145,7 @@ class World:
         """Sum a tensor over all ranks in place, and return it. Every rank gets the same bits."""
         if self.size == 1:
             return tensor
-        if tensor.is_cpu and tensor.nbytes * self.size <= _DIRECT_SUM_BYTES:
+        if self.size > 2 and tensor.is_cpu and tensor.nbytes * self.size <= _DIRECT_SUM_BYTES:
             return self._sum_directly(tensor)
         dist.all_reduce(tensor)
         return tensor

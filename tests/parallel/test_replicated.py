@@ -1,13 +1,11 @@
 """When data-parallel ranks send their gradients."""
 
 from itertools import pairwise
-from unittest.mock import patch
 
 import pytest
 import torch.distributed as dist
 
 from framework.data import FixedAccumulation
-from framework.distributed.world import World
 from framework.parallel import DDP
 from tests.jobs import Tagger, sequences, tag, tagging
 from tests.processes import on_ranks
@@ -19,7 +17,7 @@ def count_messages(bucket_mb, microbatches):
     at_last_gradient = []
 
     def sent():
-        return direct.call_count + dist.group.WORLD._get_sequence_number_for_group()
+        return dist.group.WORLD._get_sequence_number_for_group()
 
     def model():
         tagger = Tagger()
@@ -32,8 +30,7 @@ def count_messages(bucket_mb, microbatches):
 
     settings = {"accumulation": FixedAccumulation(microbatches), "parallel": DDP(bucket_mb=bucket_mb)}
     settings |= {"model": model, "task": task, "log_every": None, "evaluate_every": None}
-    with patch.object(World, "all_reduce", autospec=True, side_effect=World.all_reduce) as direct:
-        tagging(sequences(16), 16, 4, f"run-{microbatches}", **settings).run()
+    tagging(sequences(16), 16, 4, f"run-{microbatches}", **settings).run()
     second_step = slice(microbatches, 2 * microbatches)
     total = [after - before for before, after in pairwise(at_forward)]
     early = [after - before for before, after in zip(at_forward, at_last_gradient)]
