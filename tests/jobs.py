@@ -106,6 +106,21 @@ def classifying(directory="run", *, model=network, task=None, data=None, **setti
     return Runner(model, task, batches, directory=directory, **{"device": "cpu", **options})
 
 
+def regression(directory, *callbacks, **settings):
+    """Noisy least squares, whose loss settles at 1. Unclipped SGD gives one bad batch full effect."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(4096, 16, generator=generator)
+    targets = inputs.sum(1, keepdim=True) / 4 + torch.randn(4096, 1, generator=generator)
+    data = {
+        "train": TensorDataset(inputs, targets),
+        "val": TensorDataset(inputs[:512], targets[:512]),
+        "batch_size": 64,
+    }
+    options = {"optimizer": partial(torch.optim.SGD, lr=0.05), "clipping": None, "duration": 60, "evaluate_every": None}
+    options |= {"model": partial(nn.Linear, 16, 1), "task": Supervised(nn.MSELoss()), "callbacks": callbacks}
+    return classifying(directory, data=data | settings.pop("data", {}), **options | settings)
+
+
 def weights(directory="run"):
     return load_file(Path(directory, "weights", "model.safetensors"))
 

@@ -82,19 +82,23 @@ class Checkpointer:
 
     def restore(self, checkpoint: Checkpoint, parts: Parts) -> None:
         """Load these parts from a checkpoint, in order."""
+        rank = self._store.world.rank
+        shared = checkpoint.shared()
+        own = checkpoint.own(rank if rank < checkpoint.ranks else 0)
         for name, part in parts.items():
             if part is None:
                 continue
             with checkpoint.well_formed():
-                state = self._unpack(checkpoint, name)
+                state = self._unpack(name, checkpoint, shared, own)
             if state is not None:
                 # An error here is blamed on the checkpoint, unless it comes from the user's own code.
                 with nullcontext() if name.startswith(("model", "callback")) else checkpoint.well_formed():
                     part.load_state_dict(state)
 
-    def _unpack(self, checkpoint: Checkpoint, name: str) -> dict[str, Any] | None:
+    def _unpack(
+        self, name: str, checkpoint: Checkpoint, shared: dict[str, Any], own: dict[str, Any]
+    ) -> dict[str, Any] | None:
         """One part's state, or None if the run did not have that part when it was saved."""
-        shared = checkpoint.shared()
         stored_name = _STORED_NAMES.get(name, name)
         if shared.get(stored_name, {}) is None:
             return None
@@ -106,7 +110,6 @@ class Checkpointer:
                 state[key] = container[leaf]
 
         world = self._store.world
-        own = checkpoint.own(world.rank if world.rank < checkpoint.ranks else 0)
         if name == "counters":  # Its totals are sums, so each saved rank's must go to exactly one of today's ranks.
             totals = Totals()
             for rank in range(world.rank, checkpoint.ranks, world.size):

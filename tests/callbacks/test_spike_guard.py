@@ -4,30 +4,12 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
-from torch import nn
-from torch.utils.data import TensorDataset
 
-from framework import Skip, Supervised
+from framework import Skip
 from framework.callbacks import SpikeGuard
 from tests.engine.scripted_callbacks import at, calling, killed_at
-from tests.jobs import assert_weights, classifying, result
+from tests.jobs import assert_weights, regression, result
 from tests.processes import on_ranks
-
-
-def regression(directory, *callbacks, **settings):
-    """Noisy least squares, whose loss settles at 1. Unclipped SGD gives one bad batch full effect."""
-    generator = torch.Generator().manual_seed(0)
-    inputs = torch.randn(4096, 16, generator=generator)
-    targets = inputs.sum(1, keepdim=True) / 4 + torch.randn(4096, 1, generator=generator)
-    data = {
-        "train": TensorDataset(inputs, targets),
-        "val": TensorDataset(inputs[:512], targets[:512]),
-        "batch_size": 64,
-    }
-    options = {"optimizer": partial(torch.optim.SGD, lr=0.05), "clipping": None, "duration": 60, "evaluate_every": None}
-    options |= {"model": partial(nn.Linear, 16, 1), "task": Supervised(nn.MSELoss()), "callbacks": callbacks}
-    return classifying(directory, data=data | settings.pop("data", {}), **options | settings)
 
 
 def shifting_targets(steps, rank=0):
